@@ -1,0 +1,1 @@
+"""Label tables, splits and bags."""

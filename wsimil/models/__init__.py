@@ -1,0 +1,1 @@
+"""Encoders, the tile scorer and aggregators."""

@@ -1,0 +1,40 @@
+"""The aggregators by name, and their settings under each recipe."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError, create_model
+
+from wsimil.errors import UsageError
+from wsimil.models.aggregators.abmil import ABMIL
+from wsimil.models.aggregators.base import Aggregator
+from wsimil.models.aggregators.ncie import NcIEMIL
+from wsimil.specs import TrainSpec, setting_error
+
+AGGREGATORS: dict[str, type[Aggregator]] = {
+    "ncie": NcIEMIL,
+    "abmil": ABMIL,
+}
+
+# What the published recipes share unless they say otherwise.
+_PAPER = {"schedule": "constant", "batch_size": 1, "balance": "none", "patience": 0, "standardize": False}
+
+
+def resolve_settings(name: str, paper: bool, overrides: Mapping[str, Any]) -> tuple[TrainSpec, dict[str, Any]]:
+    """Split a recipe and a user's `overrides` into training settings and every one of the aggregator's options."""
+    aggregator = AGGREGATORS[name]
+    values = {**(_PAPER | aggregator.paper if paper else aggregator.tuned), **overrides}
+    fields: dict[str, Any] = {
+        option.name: (option.annotation, option.default)
+        for option in inspect.signature(aggregator).parameters.values()
+        if option.kind is option.KEYWORD_ONLY
+    }
+    choices = [*fields, *TrainSpec.model_fields]
+    if unknown := [setting for setting in values if setting not in choices]:
+        raise UsageError(f"{name} has no setting {unknown[0]!r}", f"choose from {', '.join(choices)}")
+    try:
+        options = create_model(name, **fields)(**values).model_dump()
+    except ValidationError as error:
+        raise setting_error(error) from None
+    return TrainSpec.of(**{setting: value for setting, value in values.items() if setting not in fields}), options

@@ -1,0 +1,1 @@
+"""Pixels and geometry: opening slides, decoding, tissue, grids and annotations."""

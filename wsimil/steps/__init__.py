@@ -1,0 +1,1 @@
+"""One function per command: the public Python API."""

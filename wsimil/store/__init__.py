@@ -1,0 +1,1 @@
+"""The workspace and its slide files: the only code that writes them."""
