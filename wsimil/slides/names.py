@@ -1,0 +1,27 @@
+"""What a slide is called, wherever its name comes from: a file, a table or a folder of features."""
+
+import re
+import unicodedata
+
+SLIDE_SUFFIXES = (
+    ".ome.tiff", ".ome.tif", ".avs", ".bif", ".czi", ".dcm", ".mrxs", ".ndpi",
+    ".scn", ".svs", ".svslide", ".tif", ".tiff", ".vms", ".vmu",
+)  # fmt: skip
+FEATURE_SUFFIXES = (".h5", ".npy", ".pt")
+
+_TCGA_PATIENT = re.compile(r"(?<![A-Z0-9])TCGA[-_.]([A-Z0-9]{2})[-_.]([A-Z0-9]{4})(?![A-Z0-9])")
+
+
+def slide_id(name: str) -> str:
+    """`name` less its folder and one known suffix, in NFC: `scans/a.1.SVS` and `a.1` are both `a.1`."""
+    file_name = unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/").rpartition("/")[2]
+    for suffix in SLIDE_SUFFIXES + FEATURE_SUFFIXES:  # .ome.tif comes before .tif
+        if len(file_name) > len(suffix) and file_name[-len(suffix) :].lower() == suffix:
+            return file_name[: -len(suffix)]
+    return file_name
+
+
+def tcga_patient(slide: str) -> str | None:
+    """The patient barcode in a slide id, such as `TCGA-05-4244`, if there is one."""
+    found = _TCGA_PATIENT.search(slide.upper())
+    return f"TCGA-{found[1]}-{found[2]}" if found else None
