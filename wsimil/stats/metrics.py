@@ -1,0 +1,121 @@
+"""Classification metrics, each written once as a function of row weights.
+
+`weights` [N, B] says how often each of N rows occurs in each of B resamples; one column of ones is the
+cohort itself. Sorting happens once, so a bootstrap costs only sums.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+
+def measure(labels: ArrayLike, probabilities: ArrayLike) -> dict[str, float]:
+    """Give auc, accuracy, balanced_accuracy, f1 and, beyond two classes, auc_micro.
+
+    `labels` is [N] and `probabilities` [N, C], or [S, N, C] for the mean over S training seeds. Macro means
+    leave out classes absent from `labels`. What is undefined is nan, as is everything about non-finite output.
+    """
+    return Metrics(labels, probabilities).unweighted()
+
+
+def auc(positive: ArrayLike, scores: ArrayLike) -> float:
+    """The chance that a positive outscores a negative, a tie counting half; nan without both.
+
+    It sorts values and builds no weights, so that tens of millions of tiles are affordable.
+    """
+    positive, scores = np.asarray(positive, dtype=bool), np.asarray(scores)
+    if positive.all() or not positive.any() or np.isnan(scores).any():
+        return math.nan
+    positives, negatives = np.sort(scores[positive]), np.sort(scores[~positive])
+    beaten, beaten_or_tied = _standing(positives, negatives)
+    return (int(beaten.sum()) + int(beaten_or_tied.sum())) / (2 * len(positives) * len(negatives))
+
+
+def harmonic(metrics: dict[str, float]) -> float:
+    """The harmonic mean of those of accuracy, auc and f1 that are defined: NcIEMIL's choice of epoch."""
+    values = [metrics[name] for name in ("accuracy", "auc", "f1") if not math.isnan(metrics.get(name, math.nan))]
+    if not values:
+        return math.nan
+    return len(values) / sum(1 / value for value in values) if min(values) > 0 else 0.0
+
+
+class Ranking:
+    """The AUC of `scores` [N] under any weights. With [N, C] arrays, a row's C entries share its weight."""
+
+    def __init__(self, positive: NDArray[np.bool_], scores: NDArray) -> None:
+        order = np.argsort(scores, axis=None)
+        rows = np.unravel_index(order, scores.shape)[0]
+        positive, scores = positive.ravel()[order], scores.ravel()[order]
+        self.positive_rows, self.negative_rows = rows[positive], rows[~positive]
+        self.beaten, self.beaten_or_tied = _standing(scores[positive], scores[~positive])
+
+    def __call__(self, weights: Floats) -> Floats:
+        below = np.zeros((len(self.negative_rows) + 1, weights.shape[1]))
+        np.cumsum(weights[self.negative_rows], axis=0, out=below[1:])
+        positives = weights[self.positive_rows]
+        wins = np.einsum("nb,nb->b", positives, below[self.beaten] + below[self.beaten_or_tied])
+        return _ratio(wins, 2 * positives.sum(axis=0) * below[-1])
+
+
+class Metrics:
+    """The metrics of `measure` under any weights: called with [N, B], it gives B values of each."""
+
+    def __init__(self, labels: ArrayLike, probabilities: ArrayLike) -> None:
+        labels, probabilities = np.asarray(labels, dtype=np.intp), np.asarray(probabilities)
+        if probabilities.ndim not in (2, 3) or labels.shape != probabilities.shape[-2:-1]:
+            raise ValueError(f"labels of shape {labels.shape} do not match probabilities of {probabilities.shape}")
+        self.rows, classes = probabilities.shape[-2:]
+        if ((labels < 0) | (labels >= classes)).any():
+            raise ValueError(f"labels must lie between 0 and {classes - 1}")
+        truth = labels[:, None] == np.arange(classes)
+        self.seeds = [_Seed(truth, seed) for seed in (probabilities if probabilities.ndim == 3 else [probabilities])]
+
+    def __call__(self, weights: Floats) -> dict[str, Floats]:
+        results = [seed(weights) for seed in self.seeds]
+        return {name: np.mean([result[name] for result in results], axis=0) for name in results[0]}
+
+    def unweighted(self) -> dict[str, float]:
+        """The metrics with every row counted once."""
+        return {name: float(values[0]) for name, values in self(np.ones((self.rows, 1))).items()}
+
+
+class _Seed:
+    """One model's `probabilities` [N, C] against the one-hot `truth` [N, C]."""
+
+    def __init__(self, truth: NDArray[np.bool_], probabilities: NDArray) -> None:
+        classes = truth.shape[1]
+        called = probabilities.argmax(axis=1)[:, None] == np.arange(classes)
+        self.finite = bool(np.isfinite(probabilities).all())
+        self.tallies = np.stack([truth.T, called.T, (truth & called).T]).astype(np.float64)
+        # Two classes have one ROC curve between them.
+        self.rankings = [Ranking(truth[:, c], probabilities[:, c]) for c in ([1] if classes == 2 else range(classes))]
+        self.pooled = Ranking(truth, probabilities) if classes > 2 else None
+
+    def __call__(self, weights: Floats) -> dict[str, Floats]:
+        actual, called, correct = self.tallies @ weights
+        values = {
+            "auc": _macro(np.stack([ranking(weights) for ranking in self.rankings])),
+            "accuracy": _ratio(correct.sum(axis=0), actual.sum(axis=0)),
+            "balanced_accuracy": _macro(_ratio(correct, actual)),
+            "f1": _macro(_ratio(2 * correct, np.where(actual > 0, actual + called, 0))),
+        }
+        if self.pooled is not None:
+            values["auc_micro"] = self.pooled(weights)
+        return values if self.finite else {name: np.full(weights.shape[1], np.nan) for name in values}
+
+
+def _standing(positives: NDArray, negatives: NDArray) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """How many of the sorted `negatives` each positive beats, and how many it beats or ties."""
+    return np.searchsorted(negatives, positives, "left"), np.searchsorted(negatives, positives, "right")
+
+
+def _ratio(part: Floats, whole: NDArray) -> Floats:
+    return np.divide(part, whole, out=np.full(part.shape, np.nan), where=whole > 0)
+
+
+def _macro(values: Floats) -> Floats:
+    """Average [C, B] over the classes for which it is defined."""
+    return _ratio(np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0))
