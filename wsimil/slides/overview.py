@@ -1,0 +1,56 @@
+"""A whole slide at low power, read in bounded memory, and the thumbnail drawn on it."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.slides.direct import open_direct
+from wsimil.slides.reader import Cutter
+from wsimil.slides.slide import Pixels, Slide
+
+_OVERVIEW_MPP = 8.0
+_SIDE_RANGE_PX = (256, 4096)
+_BLOCK_PX = 2048
+_THUMBNAIL_PX = 1536
+
+
+def overview_scale(slide: Slide, mpp: float) -> float:
+    """Level-0 pixels per overview pixel: 8 µm's worth, unless the slide is tiny or giant."""
+    longest = max(slide.width, slide.height)
+    return max(1.0, float(np.clip(_OVERVIEW_MPP / mpp, longest / _SIDE_RANGE_PX[1], longest / _SIDE_RANGE_PX[0])))
+
+
+def read_overview(slide: Slide, scale: float) -> Pixels:
+    """The slide reduced by `scale`, [H, W, 3]."""
+    level = slide.level_for(scale)
+    level_size = np.array(slide.sizes[level])
+    size = np.maximum(1, np.rint(np.array(slide.sizes[0]) / scale)).astype(int)
+    side = min(_BLOCK_PX, int(level_size.max()))
+    corners = np.mgrid[: level_size[1] : side, : level_size[0] : side].reshape(2, -1).T[:, ::-1]
+    cutter = Cutter(slide, level, corners, side, open_direct(slide, level))
+    overview, block = np.empty((size[1], size[0], 3), np.uint8), np.empty((side, side, 3), np.uint8)
+    for number, corner in enumerate(corners):
+        end = np.minimum(corner + side, level_size)
+        (x0, y0), (x1, y1) = np.rint(np.array([corner, end]) * size / level_size).astype(int)
+        if x1 > x0 and y1 > y0:
+            cutter.cut(number, block)
+            inside = block[: end[1] - corner[1], : end[0] - corner[0]]
+            overview[y0:y1, x0:x1] = cv2.resize(inside, (x1 - x0, y1 - y0), interpolation=cv2.INTER_AREA)
+    return overview
+
+
+def draw_thumbnail(
+    overview: Pixels, slide_width: int, rings: Sequence[NDArray[np.float32]], coords: NDArray[np.int64], side: float
+) -> bytes:
+    """A JPEG of the slide with its tissue outlined in green and its tiles in blue. Geometry is in level-0 pixels."""
+    zoom = _THUMBNAIL_PX / max(overview.shape)
+    size = [max(1, round(length * zoom)) for length in overview.shape[1::-1]]
+    image = cv2.resize(overview, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
+    ratio = size[0] / slide_width
+    squares = np.rint((coords[:, None] + side * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])) * ratio).astype(np.int32)
+    gridded = cv2.polylines(image.copy(), list(squares), True, (0, 60, 220))
+    image = cv2.addWeighted(image, 0.5, gridded, 0.5, 0)
+    cv2.polylines(image, [np.rint(ring * ratio).astype(np.int32) for ring in rings], True, (0, 170, 0), 2, cv2.LINE_AA)
+    return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()

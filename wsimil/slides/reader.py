@@ -1,0 +1,124 @@
+"""Cut many squares from one level, from any number of threads, decoding each stored tile once."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.errors import SlideError
+from wsimil.slides.direct import JpegLevel, open_direct
+from wsimil.slides.slide import Pixels, Slide
+
+_BAND_PX = 16384  # squares are read in vertical bands, so that what stays decoded does not grow with the slide
+_MAX_READ_PX = 16384
+_CHUNK_BYTES = 16 * 2**20
+
+
+class _Shared:
+    """A stored tile, kept decoded until its last user has it."""
+
+    __slots__ = ("lock", "pixels", "users")
+
+    def __init__(self, users: int) -> None:
+        self.lock, self.users = threading.Lock(), users
+        self.pixels: Pixels | None = None
+
+
+class Cutter:
+    """Squares of `side` at `corners` [N, 2], all in the pixels of `level`. Each is cut once, roughly in order."""
+
+    def __init__(self, slide: Slide, level: int, corners: NDArray[np.int64], side: int, direct: JpegLevel | None):
+        self.slide, self.level, self.side, self.direct = slide, level, side, direct
+        self._corners: list[list[int]] = corners.tolist()
+        self._shared: dict[int, _Shared] = {}
+        if direct is not None:
+            self._users = Counter(self._stored_under(corners, direct).tolist())
+
+    def _stored_under(self, corners: NDArray[np.int64], direct: JpegLevel) -> NDArray[np.int64]:
+        """The stored tiles under each square, repeated once per square."""
+        size = (direct.tile_width, direct.tile_height)
+        first, last = corners // size, (np.minimum(corners + self.side, self.slide.sizes[self.level]) - 1) // size
+        columns, rows = (last - first).max(0) + 1
+        cells = first[:, None] + np.mgrid[:columns, :rows].reshape(2, -1).T
+        return cells[(cells <= last[:, None]).all(2)] @ (1, direct.columns)
+
+    def _take(self, index: int, direct: JpegLevel) -> Pixels:
+        shared = self._shared.get(index) or self._shared.setdefault(index, _Shared(self._users[index]))
+        with shared.lock:
+            if shared.pixels is None:
+                shared.pixels = direct.tile(index)
+            shared.users -= 1
+            if not shared.users:
+                del self._shared[index]
+            return shared.pixels
+
+    def cut(self, number: int, out: Pixels) -> None:
+        """Fill `out` [side, side, 3] with a square. What lies past the level's edge is undefined."""
+        x, y = self._corners[number]
+        if (direct := self.direct) is None:
+            out[:] = self.slide.read(self.level, x, y, self.side, self.side)
+            return
+        width, height = direct.tile_width, direct.tile_height
+        level_width, level_height = self.slide.sizes[self.level]
+        right, bottom = min(x + self.side, level_width), min(y + self.side, level_height)
+        for top in range(y - y % height, bottom, height):
+            y0, y1 = max(y, top), min(bottom, top + height)
+            for left in range(x - x % width, right, width):
+                x0, x1 = max(x, left), min(right, left + width)
+                stored = self._take(top // height * direct.columns + left // width, direct)
+                out[y0 - y : y1 - y, x0 - x : x1 - x] = stored[y0 - top : y1 - top, x0 - left : x1 - left]
+
+
+class Chunk:
+    """Consecutive squares of a `Cutter`: one thread's piece of work."""
+
+    def __init__(self, cutter: Cutter, numbers: range) -> None:
+        self.cutter, self.numbers = cutter, numbers
+        self.shape = (len(numbers), cutter.side, cutter.side, 3)
+
+    def read(self, out: Pixels) -> None:
+        for number, square in zip(self.numbers, out, strict=True):
+            self.cutter.cut(number, square)
+
+
+def tile_geometry(slide: Slide, side: float, size_px: int) -> tuple[int, int]:
+    """The level to read a tile of `side` level-0 pixels from, and its side in that level's pixels."""
+    level = slide.level_for(side / size_px)
+    read_px = round(side / slide.downsamples[level])
+    if read_px > _MAX_READ_PX:
+        raise SlideError(
+            f"one tile of {slide.path.name} would be {read_px:,} pixels wide, past the limit of {_MAX_READ_PX:,}",
+            "lower --mpp or --size, or give the slide a pyramid",
+        )
+    return level, read_px
+
+
+class TileReader:
+    """A slide's tiles, at the resolution of the level that they are read from.
+
+    Chunks hold the rows of `coords` [N, 2] (level-0 x, y) in the sequence `order`.
+    """
+
+    def __init__(self, slide: Slide, coords: NDArray[np.int64], side: float, size_px: int) -> None:
+        self.slide = slide
+        self.level, self.read_px = tile_geometry(slide, side, size_px)
+        corners = np.rint(coords / slide.downsamples[self.level]).astype(np.int64)
+        self.order = np.lexsort((corners[:, 0], corners[:, 1], corners[:, 0] // _BAND_PX))
+        self._corners = corners[self.order]
+        self.direct = open_direct(slide, self.level)
+
+    def chunks(self, most: int) -> Iterator[Chunk]:
+        size = max(1, min(most, _CHUNK_BYTES // (3 * self.read_px**2)))
+        for band in np.split(self._corners, np.flatnonzero(np.diff(self._corners[:, 0] // _BAND_PX)) + 1):
+            cutter = Cutter(self.slide, self.level, band, self.read_px, self.direct)
+            for start in range(0, len(band), size):
+                yield Chunk(cutter, range(start, min(start + size, len(band))))
+
+    def read_all(self) -> Pixels:
+        """Every tile [N, read_px, read_px, 3], in the order of `coords`. For a few tiles only."""
+        tiles = np.empty((len(self.order), self.read_px, self.read_px, 3), np.uint8)
+        for row, chunk in zip(self.order, self.chunks(1), strict=True):
+            chunk.read(tiles[row : row + 1])
+        return tiles

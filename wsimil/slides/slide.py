@@ -1,0 +1,75 @@
+"""A slide as OpenSlide reads it: the reference for every faster path."""
+
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import openslide
+from numpy.typing import NDArray
+from PIL import Image
+
+from wsimil.errors import SlideError
+
+Pixels = NDArray[np.uint8]
+
+MPP_RANGE = (0.05, 20.0)
+MAX_SIDE_PX = 2_000_000
+_LEVEL_SLACK = 1.03  # a nominal 4x level may report 4.0034
+_MPP_FIX = "pass --slide-mpp, e.g. 0.25 for a 40x scan"
+
+
+class Slide:
+    """An open slide. Reads are thread-safe."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._handle = openslide.OpenSlide(path)
+        except openslide.OpenSlideError as error:
+            raise SlideError(
+                f"OpenSlide cannot open {path.name} ({error})",
+                "copy it again, or convert it to a tiled pyramidal TIFF",
+            ) from None
+        self.properties = dict(self._handle.properties)
+        self.sizes: tuple[tuple[int, int], ...] = self._handle.level_dimensions
+        self.downsamples: tuple[float, ...] = self._handle.level_downsamples
+        self.width, self.height = self.sizes[0]
+        self.background = tuple(bytes.fromhex(self.properties.get("openslide.background-color", "FFFFFF")))
+        if max(self.sizes[0]) > MAX_SIDE_PX:
+            raise SlideError(
+                f"{path.name} claims {self.width:,} x {self.height:,} pixels, past the limit of {MAX_SIDE_PX:,} a side",
+                "check that the file is whole",
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handle.close()
+
+    def recorded_mpp(self) -> float:
+        """The file's own µm/px at level 0, if it is believable."""
+        x, y = (float(self.properties.get(f"openslide.mpp-{axis}", "nan")) for axis in "xy")
+        if np.isnan([x, y]).any():
+            raise SlideError(f"{self.path.name} records no resolution", _MPP_FIX)
+        if not all(MPP_RANGE[0] <= mpp <= MPP_RANGE[1] for mpp in (x, y)) or abs(x / y - 1) > 0.02:
+            raise SlideError(f"{self.path.name} records an absurd resolution, {x:.4g} x {y:.4g} µm/px", _MPP_FIX)
+        return (x + y) / 2
+
+    def level_for(self, downsample: float) -> int:
+        """The coarsest level with the detail of `downsample`."""
+        return max((i for i, d in enumerate(self.downsamples) if d <= downsample * _LEVEL_SLACK), default=0)
+
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        """RGB pixels [height, width, 3] at (x, y) in `level`'s own pixels. Unscanned areas are background."""
+        origin = (round(x * self.downsamples[level]), round(y * self.downsamples[level]))
+        try:
+            image = self._handle.read_region(origin, level, (width, height))
+        except openslide.OpenSlideError as error:
+            raise SlideError(
+                f"{self.path.name} has a damaged tile near x={origin[0]}, y={origin[1]} ({error})",
+                "copy the file again, or rescan the slide",
+            ) from None
+        flat = Image.new("RGB", image.size, self.background)
+        flat.paste(image, mask=image)
+        return np.asarray(flat)

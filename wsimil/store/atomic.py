@@ -1,0 +1,50 @@
+"""Publishing files so that a crash leaves the old version or the new one, and never a mixture."""
+
+import glob
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def publish(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path to write, then fsync it and rename it to `path`.
+
+    `scratch` is a folder on the same file system. A caller that names one holds `path`'s lock, so what
+    killed writers left there is removed.
+    """
+    folder = scratch or path.parent
+    for needed in {folder, path.parent}:
+        needed.mkdir(parents=True, exist_ok=True)
+    if scratch:
+        for leftover in scratch.glob(f".{glob.escape(path.name)}.????????.tmp"):
+            leftover.unlink(missing_ok=True)
+    temporary = folder / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_bytes(path: Path, content: bytes, scratch: Path | None = None) -> None:
+    with publish(path, scratch) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_json(path: Path, content: Any, scratch: Path | None = None) -> None:
+    write_bytes(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n", scratch)

@@ -1,0 +1,38 @@
+"""Keys. A result is done when its inputs and settings are the same, never because a file exists."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Self
+
+Kind = Literal["regions", "tiles", "embeddings", "scores"]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a result is made, whatever the slide. `notes` are kept with it but are no part of its `id`."""
+
+    kind: Kind
+    version: int
+    settings: dict[str, Any]
+    parent: "Method | None" = None
+    notes: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.kind, self.version, self.settings, self.parent and self.parent.id)
+
+    @property
+    def imported(self) -> bool:
+        """Whether another tool made it, so that it derives from a feature file and not from the slide."""
+        return self.parent.imported if self.parent else "imported" in self.settings
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        return cls(**{**fields, "parent": fields["parent"] and cls.parse(fields["parent"])})

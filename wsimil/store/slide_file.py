@@ -1,0 +1,166 @@
+"""Reading one slide's HDF5 file. `docs/store-format.md` specifies the layout."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.errors import SlideError
+from wsimil.slides.files import fingerprint
+from wsimil.store.keys import Kind, Method, digest
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    """The slide that a file describes. A slide known only from imported features has none."""
+
+    source: str
+    source_relative: str  # to the workspace, for when the two move together
+    source_bytes: int
+    source_mtime_ns: int
+    fingerprint: str
+    width: int
+    height: int
+    mpp: float
+    mpp_given: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    """One group of a slide file. `fingerprint` and `mpp` are those of the slide or feature file it derives from."""
+
+    method: Method
+    fingerprint: str
+    mpp: float | None
+    count: int  # of tiles
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return digest(self.method.id, self.fingerprint, self.mpp)
+
+    @property
+    def name(self) -> str:
+        return f"{self.method.kind}/{self.key}"
+
+    def child(self, method: Method, **details: Any) -> "Result":
+        return Result(method, self.fingerprint, self.mpp, self.count, details)
+
+
+class DamagedFile(SlideError):
+    pass
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    """What a slide file held when it was opened."""
+
+    path: Path
+    source: Source | None = None
+    results: dict[str, Result] = field(default_factory=dict)  # by name
+    order: tuple[str, ...] = ()  # names, the latest last
+
+    @property
+    def slide(self) -> str:
+        return self.path.stem
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with _reading(path) as file:
+            attrs = {name: np.asarray(value).tolist() for name, value in file.attrs.items()}
+            if attrs["format_version"] > FORMAT_VERSION:
+                raise SlideError(f"{path} was written by a newer wsimil", "upgrade wsimil")
+            source = Source(*(attrs[each.name] for each in fields(Source))) if "source" in attrs else None
+            records = (json.loads(group.attrs["provenance"]) for kind in file.values() for group in kind.values())
+            results = [Result(**{**record, "method": Method.parse(record["method"])}) for record in records]
+            return cls(path, source, {result.name: result for result in results}, tuple(json.loads(attrs["order"])))
+
+    def current(self, kind: Kind) -> list[Result]:
+        """Results that describe the slide as it is now known, the latest last."""
+        rank = {name: position for position, name in enumerate(self.order)}
+        found = (result for result in self.results.values() if result.method.kind == kind)
+        fresh = [r for r in found if r.method.imported or (self.source and r.mpp == self.source.mpp)]
+        return sorted(fresh, key=lambda result: rank.get(result.name, -1))
+
+    def find(self, method: Method) -> Result | None:
+        return next((result for result in self.current(method.kind) if result.method.id == method.id), None)
+
+    def latest(self, kind: Kind, imported: bool = True) -> Result | None:
+        listed = [r for r in self.current(kind) if r.name in self.order and (imported or not r.method.imported)]
+        return listed[-1] if listed else None
+
+    def tiles_of(self, result: Result) -> Result:
+        """The tiles whose rows `result` shares."""
+        method = result.method
+        while method.kind != "tiles" and method.parent:
+            method = method.parent
+        return self.results[result.child(method).name]
+
+    def read(self, result: Result, name: str) -> NDArray[Any]:
+        """An array of `result`, checked against its checksum."""
+        with _reading(self.path) as file:
+            return _checked(file[result.name][name])
+
+    def verify(self) -> None:
+        with _reading(self.path) as file:
+            for name in self.results:
+                for dataset in file[name].values():
+                    _checked(dataset)
+
+    def source_path(self) -> Path | None:
+        """Where the slide is now, if it can be found. A slide that was replaced is an error."""
+        if self.source is None:
+            return None
+        places = [(self.path.parents[1] / self.source.source_relative), Path(self.source.source)]
+        places = [place for place in places if place.is_file()]
+        for place in places:
+            stat = place.stat()
+            untouched = (stat.st_size, stat.st_mtime_ns) == (self.source.source_bytes, self.source.source_mtime_ns)
+            if untouched or fingerprint(place) == self.source.fingerprint:
+                return place
+        if places:
+            raise SlideError(f"{places[0].name} has changed since it was tiled", "run wsimil tile on it again")
+        return None
+
+    def require_source(self) -> Path:
+        if self.source is None:
+            raise SlideError(f"{self.slide} has imported features but no slide", "run wsimil tile on the slide")
+        if (path := self.source_path()) is None:
+            raise SlideError(f"{self.source.source} is gone", "run wsimil tile on its new place; nothing is redone")
+        return path
+
+
+def checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
+
+
+def _checked(dataset: h5py.Dataset) -> NDArray[Any]:
+    array: NDArray[Any] = dataset[()]
+    if checksum(array) != dataset.attrs["crc32"]:
+        raise ValueError(f"{dataset.name} fails its checksum")
+    return array
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except FileNotFoundError:
+        raise SlideError(f"{path} does not exist", "run wsimil tile on the slide") from None
+    except (PermissionError, BlockingIOError) as error:
+        raise SlideError(f"{path} cannot be read ({error})", "check its permissions, and close it elsewhere") from None
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
+        raise DamagedFile(
+            f"{path} is damaged or is not a wsimil slide file ({error})",
+            "delete it, then run wsimil tile (or import) and the later steps again",
+        ) from None

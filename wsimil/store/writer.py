@@ -1,0 +1,91 @@
+"""The only writer of slide files: lock, copy, change the copy, fsync, rename."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.errors import SlideError, StoreError
+from wsimil.store.atomic import publish
+from wsimil.store.slide_file import FORMAT_VERSION, Result, SlideFile, Source, checksum
+from wsimil.store.workspace import Workspace
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def commit(
+    file: SlideFile,
+    added: Sequence[tuple[Result, Arrays]] = (),
+    latest: Sequence[Result] = (),
+    source: Source | None = None,
+) -> SlideFile:
+    """Add results, make `latest` the latest of their kinds and record `source`, all or nothing.
+
+    Results of other writers since `file` was opened are kept. Those of a replaced slide are dropped.
+    """
+    names = [result.name for result in latest]
+    if not added and source in (None, file.source) and all(file.latest(r.method.kind) == r for r in latest):
+        return file
+    for result, arrays in added:
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise SlideError(f"{file.slide} has {result.method.kind} that are not finite in float16", "check the model")
+    workspace = Workspace.holding(file.path)
+    with workspace.lock(file.path.name):
+        old = SlideFile.open(file.path) if file.path.exists() else SlideFile(file.path)
+        source = source or old.source
+        fresh = {result.name: result for result, _ in added}
+        if any(not _derives_from(result, source) for result in (*fresh.values(), *latest)):
+            raise SlideError(f"{file.slide} was replaced while it was being worked on", "run the step again")
+        kept = _survivors(old, source, list(fresh.values()))
+        order = [name for name in old.order if name in kept | fresh and name not in names] + names
+        new = SlideFile(file.path, source, kept | fresh, tuple(order))
+        try:
+            _write(old, new, added, workspace)
+        except (OSError, RuntimeError) as error:
+            cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+            raise StoreError(f"cannot write {file.path} ({cause})", "make room or allow writing, and rerun") from None
+    return new
+
+
+def _derives_from(result: Result, source: Source | None) -> bool:
+    return result.method.imported or (source is not None and result.fingerprint == source.fingerprint)
+
+
+def _survivors(old: SlideFile, source: Source | None, added: list[Result]) -> dict[str, Result]:
+    """Everything but what `added` supersedes, and what derives from a replaced slide or feature file."""
+    renewed = {result.method.id: result.fingerprint for result in added}
+
+    def outdated(result: Result) -> bool:
+        method = result.method
+        while method.parent:
+            method = method.parent
+        return renewed.get(method.id, result.fingerprint) != result.fingerprint or not _derives_from(result, source)
+
+    names = {result.name for result in added}
+    return {name: result for name, result in old.results.items() if name not in names and not outdated(result)}
+
+
+def _write(old: SlideFile, new: SlideFile, added: Sequence[tuple[Result, Arrays]], workspace: Workspace) -> None:
+    fresh = {result.name for result, _ in added}
+    only_adds = bool(old.results) and old.results.keys() <= new.results.keys() - fresh
+    with publish(new.path, workspace.scratch) as temporary:
+        if only_adds:
+            shutil.copyfile(old.path, temporary)
+        with h5py.File(temporary, "a") as file:
+            if not only_adds and (kept := new.results.keys() - fresh):
+                with h5py.File(old.path, "r") as previous:  # HDF5 never gives back the space of what is deleted
+                    for name in sorted(kept):
+                        previous.copy(name, file, name)
+            file.attrs.update(format_version=FORMAT_VERSION, order=json.dumps(new.order))
+            file.attrs.update(asdict(new.source) if new.source else {})
+            for result, arrays in added:
+                group = file.create_group(result.name)
+                group.attrs["provenance"] = json.dumps(asdict(result))
+                for name, array in arrays.items():
+                    group.create_dataset(name, data=array).attrs["crc32"] = checksum(array)
