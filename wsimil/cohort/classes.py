@@ -9,7 +9,7 @@ from wsimil.cohort.tables import name_key
 from wsimil.errors import UsageError, some
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
-_DASHES = str.maketrans("‐‑–—−", "-----")
+_TYPOGRAPHY = str.maketrans("‐‑–—−’", "-----'")
 _NORMAL = re.compile(
     r"(normal|negative|neg|benign|healthy|controls?|ctrl|no|false|none|absent|wt|wildtype|tumou?rfree"
     r"|(non|not?)(tumou?r(al|ous)?|cancer(ous)?|malignant|neoplastic|lesion(al)?|metastasis|mutated))(tissue)?"
@@ -24,7 +24,7 @@ def plain(text: str) -> str:
 
 def class_key(label: str) -> str:
     """Equal for labels that differ only in case or spaces, or as `1` and `1.0`."""
-    return plain(unicodedata.normalize("NFKC", label).translate(_DASHES)).casefold().replace(" ", "")
+    return plain(unicodedata.normalize("NFKC", label).translate(_TYPOGRAPHY)).casefold().replace(" ", "")
 
 
 def spellings(texts: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:

@@ -55,8 +55,8 @@ def read_labels(path: Path, target: str | None = None) -> Labels:
     for (slide, row), label in zip(slides, labels, strict=True):
         if label and not slide:
             raise table.error(row.line, f"the label {label!r} has no slide", "name the slide, or remove the row")
-    _agreed(table, "label", ((slide, row, label) for (slide, row), label in zip(slides, labels, strict=True) if slide))
-    label_of = {slide: label for (slide, _), label in zip(slides, labels, strict=True) if slide}
+    entries = ((slide, row, label) for (slide, row), label in zip(slides, labels, strict=True) if slide)
+    label_of = _agreed(table, "label", entries)
     labelled = [(slide, row) for slide, row in slides if label_of.get(slide)]
     patients, tests, sites = _patients(table, labelled, column), _tests(table, labelled), _sites(table, labelled)
     rows = tuple(LabelRow(each, label_of[each], patients[each], tests[each], sites[each]) for each in sorted(patients))
@@ -84,7 +84,9 @@ def _read(path: Path, target: str | None) -> Table:
     if (width == 2 and second[0] in second[1:]) or (width == 4 and set(second) == {"normal", "tumor"}):
         return replace(table, columns=("slide", "label", *table.columns[2:]))
     line, cells = table.rows[0]
-    raise table.error(line, f"no slide column among {some(cells, 20)}", "use a header such as slide,patient,label")
+    raise table.error(
+        line, f"no slide column among {some(filter(None, cells), 20)}", "use a header such as slide,patient,label"
+    )
 
 
 def _label_column(table: Table, target: str | None) -> int:

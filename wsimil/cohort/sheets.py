@@ -17,8 +17,9 @@ MAX_ROWS = 1_000_000
 MAX_CELLS = 20_000_000
 TOP_ROWS = 100  # the header is among these
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "ascii"]
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|,"  # a tie goes to the first, as commas also occur in numbers
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a]")
 
 
@@ -68,7 +69,9 @@ def _clean(cell: str) -> str:
 def _decode(path: Path, data: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10, preemptive_behaviour=False).best()
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
+    # Not best(), which ranks by likeness to prose and so garbles short tables of valid UTF-8.
+    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if text is None or "\0" in str(text):
         raise TableError(f"{path} is neither an Excel workbook nor text in a known encoding", "save it as CSV UTF-8")
     return str(text)
@@ -82,7 +85,9 @@ def _top_rows(path: Path, text: str, delimiter: str) -> list[Row]:
 
 
 def _text_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]:
-    text = re.sub(rf'" +(?=[{re.escape(delimiter)}\r\n]|\Z)', '"', text)  # csv allows spaces only before a quote
+    quoted_cell = rf'(?<![^{re.escape(delimiter)}\r\n]) *+("(?:[^"]++|"")*+") *'
+    if '" ' in text:
+        text = re.sub(quoted_cell, r"\1", text)  # csv allows no spaces after a closing quote
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
@@ -103,12 +108,13 @@ def _workbook_sheets(path: Path, data: bytes) -> dict[str, list[Row]]:
             check_size(path, size_bytes=sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         return {
-            sheet.name: _sheet_rows(path, book.get_sheet_by_name(sheet.name))
+            sheet.name: _sheet_rows(path, book.get_sheet_by_name(sheet.name, load_merged_cells=True))
             for sheet in book.sheets_metadata
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         }
     except (CalamineError, zipfile.BadZipFile) as error:
-        raise TableError(f"{path} is not a readable workbook ({error})", "save it again, without a password") from None
+        fix = "copy the table into a new .xlsx or .csv file, without a password"
+        raise TableError(f"{path} is not a readable workbook ({error})", fix) from None
 
 
 def _sheet_rows(path: Path, sheet: Any) -> list[Row]:

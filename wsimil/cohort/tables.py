@@ -109,31 +109,31 @@ class Table:
     def slides(self) -> list[tuple[str, Row]]:
         """Each row with its slide id, which is empty if the row names none."""
         column = self.find(SLIDE, read=slide_id)
-        if column is None:
-            raise self.lacks("slide", "name the column of slide file names `slide`")
         return [(slide_id(self.identifier(row, column)), row) for row in self.rows]
 
 
 def read_table(path: Path, roles: Sequence[Role]) -> Table:
-    """Read CSV, TSV or Excel. The header is the row near the top that names the most `roles`."""
+    """Read CSV, TSV or Excel. The header is the row near the top that names `roles[0]` and the most others."""
     sheets = {name: rows for name, rows in read_sheets(path, lambda top: _score(top, roles)).items() if rows}
     if not sheets:
         raise TableError(f"{path} is empty", "give it a header and one row for each slide")
     rows = _only_sheet(path, sheets, roles)
     start = _header_index(rows, roles)
     if start is None:
-        rows = [row for row in rows if not _is_comment(row)] or rows
+        rows = _data_rows(rows) or rows
         return _fitted(path, ("",) * len(rows[0].cells), rows)
     header = rows[start].cells
-    body = [row for row in rows[start + 1 :] if not _is_comment(row) and not _repeats(row, header)]
+    body = [row for row in _data_rows(rows[start + 1 :]) if not _repeats(row, header)]
     if not body:
         raise TableError(f"{path} has no rows under its header (line {rows[start].line})", "add one for each slide")
     return _fitted(path, header, body)
 
 
 def _named(row: Row, roles: Sequence[Role]) -> int:
-    """How many of `roles` have a column in `row`, were it the header."""
-    return sum(any(role.rank(cell) is not None for cell in row.cells if cell) for role in roles)
+    """How many of `roles` have a column in `row`, were it the header; 0 if the first role has none."""
+    cells = set(row.cells)
+    found = (any(role.rank(cell) is not None for cell in cells if cell) for role in roles)
+    return 1 + sum(found) if next(found) else 0
 
 
 def _filled(row: Row) -> int:
@@ -152,7 +152,8 @@ def _header_index(rows: list[Row], roles: Sequence[Role]) -> int | None:
 def _score(rows: list[Row], roles: Sequence[Role]) -> tuple[int, int]:
     """How much `rows` look like a table: the roles in the header, then the rows with several cells."""
     start = _header_index(rows, roles)
-    return 0 if start is None else _named(rows[start], roles), sum(len(row.cells) > 1 for row in rows[:TOP_ROWS])
+    named = 0 if start is None else _named(rows[start], roles)
+    return named, sum(len(row.cells) > 1 for row in rows[:TOP_ROWS])
 
 
 def _only_sheet(path: Path, sheets: dict[str, list[Row]], roles: Sequence[Role]) -> list[Row]:
@@ -165,8 +166,16 @@ def _only_sheet(path: Path, sheets: dict[str, list[Row]], roles: Sequence[Role])
     return sheets[tables[0]]
 
 
+def _data_rows(rows: list[Row]) -> list[Row]:
+    """`rows` without comments or a closing row of totals."""
+    rows = [row for row in rows if not _is_comment(row)]
+    if rows and name_key(next(filter(None, rows[-1].cells))) in ("total", "totals", "grandtotal"):
+        rows.pop()
+    return rows
+
+
 def _is_comment(row: Row) -> bool:
-    return row.cells[0].startswith("# ") or (row.cells[0].startswith("#") and _filled(row) == 1)
+    return row.cells[0].startswith("# ") or (row.cells[0].startswith(("#", "```")) and _filled(row) == 1)
 
 
 def _repeats(row: Row, header: tuple[str, ...]) -> bool:
