@@ -1,0 +1,199 @@
+"""Tissue masks on drawn overviews of 4 x 4 mm, where the right answer is known."""
+
+import cv2
+import numpy as np
+import pytest
+
+from wsimil.slides.tissue import tissue_mask
+
+MPP, SIDE = 8.0, 512
+GLASS = (243, 242, 245)
+EOSIN = (215, 140, 185)
+STAINS = {
+    "eosin": EOSIN,
+    "pale eosin": (238, 222, 236),
+    "crowded nuclei": (70, 35, 110),
+    "blue haematoxylin": (85, 100, 175),
+    "pale haematoxylin": (195, 203, 228),
+    "DAB": (125, 80, 45),
+    "dense DAB": (62, 36, 22),
+    "blood": (195, 50, 65),
+    "trichrome blue": (90, 140, 200),
+    "trichrome green": (110, 175, 165),
+    "silver": (150, 150, 150),
+}
+PENS = {
+    "blue": (30, 70, 180),
+    "navy": (20, 25, 105),
+    "green": (35, 135, 85),
+    "black": (28, 28, 32),
+    "red": (220, 30, 40),
+}
+THIN_PENS = {"blue": (130, 155, 215), "green": (165, 210, 190), "black": (120, 120, 122), "red": (235, 125, 130)}
+BACKGROUNDS = [
+    (255, 255, 255),
+    GLASS,
+    (205, 205, 205),
+    (150, 152, 150),
+    (240, 232, 208),
+    (232, 216, 230),
+    (215, 226, 240),
+]
+
+
+def blank(colour=GLASS):
+    return np.full((SIDE, SIDE, 3), colour, np.float32)
+
+
+def disc(x, y, radius):
+    return cv2.circle(np.zeros((SIDE, SIDE), np.uint8), (x, y), radius, 1, -1) > 0
+
+
+def line(start, end, width):
+    return cv2.line(np.zeros((SIDE, SIDE), np.uint8), start, end, 1, width) > 0
+
+
+def stain(image, where, colour, texture=0.25):
+    """Absorb light as a section does, with a density that varies from cell to cell."""
+    cells = cv2.GaussianBlur(np.random.default_rng(0).normal(size=where.shape), (0, 0), 0.8)
+    density = np.clip(1 + texture * cells / cells.std(), 0.1, None) * where
+    return image * np.minimum(np.divide(colour, GLASS), 1) ** density[..., None]
+
+
+def ink(image, where, colour):
+    """A smooth, translucent layer that is out of focus."""
+    density = cv2.GaussianBlur(where.astype(np.float32), (0, 0), 2)
+    return image * np.divide(colour, GLASS) ** density[..., None]
+
+
+def scan(image, noise=1.0, quality=90):
+    noisy = np.clip(image + np.random.default_rng(1).normal(0, noise, image.shape), 0, 255).round().astype(np.uint8)
+    _, jpeg = cv2.imencode(".jpg", noisy[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return cv2.imdecode(jpeg, cv2.IMREAD_COLOR)[..., ::-1]
+
+
+def assert_finds(overview, tissue):
+    """All of `tissue` is found, and nothing further than half a tile from it."""
+    mask = tissue_mask(overview, MPP)
+    assert mask[tissue].mean() > 0.97
+    assert mask[cv2.dilate(tissue.astype(np.uint8), np.ones((17, 17))) == 0].sum() < 30
+
+
+SECTION = disc(256, 256, 130)
+
+
+@pytest.mark.parametrize("name", STAINS)
+@pytest.mark.parametrize("shape", [SECTION, line((50, 80), (460, 400), 60)], ids=["section", "needle core"])
+def test_every_stain_is_kept(name, shape):
+    assert_finds(scan(stain(blank(), shape, STAINS[name])), shape)
+
+
+@pytest.mark.parametrize("name", ["eosin", "pale eosin", "blue haematoxylin", "crowded nuclei", "DAB", "dense DAB"])
+def test_tissue_without_texture_is_kept(name):
+    assert_finds(scan(stain(blank(), SECTION, STAINS[name], texture=0)), SECTION)
+
+
+def test_pale_tissue_is_kept_beside_dark():
+    dark, pale = disc(150, 256, 120), disc(380, 256, 110)
+    image = stain(stain(blank(), dark, STAINS["crowded nuclei"]), pale, (238, 228, 239))
+    assert_finds(scan(image), dark | pale)
+
+
+def test_fat_is_kept():
+    rows, columns = np.indices((SIDE, SIDE))
+    membranes = SECTION & ((rows % 11 == 0) | ((columns + rows // 11 * 5) % 11 == 0))
+    dark = disc(70, 70, 50)
+    image = stain(stain(blank(), membranes, (232, 222, 233)), dark, EOSIN)
+    mask = tissue_mask(scan(image), MPP)
+    assert mask[disc(256, 256, 118)].mean() > 0.98
+    assert not mask[~disc(256, 256, 140) & ~disc(70, 70, 60)].any()
+
+
+def test_small_fragments_are_kept():
+    fragments = disc(60, 60, 6) | disc(300, 420, 10) | line((200, 100), (240, 110), 4)
+    assert_finds(scan(stain(blank(), fragments, EOSIN)), fragments)
+
+
+def test_a_large_cavity_is_glass():
+    wall = SECTION & ~disc(256, 256, 50)
+    assert_finds(scan(stain(blank(), wall, EOSIN)), wall)
+
+
+@pytest.mark.parametrize("name", STAINS)
+def test_a_slide_can_be_all_tissue(name):
+    image = stain(blank(), np.ones_like(SECTION), STAINS[name])
+    assert tissue_mask(scan(image), MPP).mean() > 0.99
+
+
+@pytest.mark.parametrize("colour", [*BACKGROUNDS, (0, 0, 0)], ids=str)
+@pytest.mark.parametrize(("noise", "quality", "vignetting"), [(0, 100, 0), (3, 95, 0), (3, 50, 0), (1, 75, 0.2)])
+def test_an_empty_slide_has_no_tissue(colour, noise, quality, vignetting):
+    radius = np.hypot(*(np.indices((SIDE, SIDE)) / SIDE - 0.5))
+    image = blank(colour) * (1 - 2 * vignetting * radius**2)[..., None]
+    assert tissue_mask(scan(image, noise, quality), MPP).sum() < 30
+
+
+@pytest.mark.parametrize("colour", BACKGROUNDS, ids=str)
+@pytest.mark.parametrize("name", ["eosin", "pale eosin"])
+def test_the_colour_of_the_glass_does_not_matter(colour, name):
+    assert_finds(scan(stain(blank(colour), SECTION, STAINS[name])), SECTION)
+
+
+@pytest.mark.parametrize("colour", [(215, 215, 215), (236, 228, 208), (228, 220, 228)], ids=str)
+@pytest.mark.parametrize("border", [0, 255])
+def test_unscanned_areas_and_black_borders_are_not_tissue(colour, border):
+    overview = scan(stain(blank(colour), SECTION, EOSIN)).copy()
+    overview[:100] = overview[:, :110] = overview[410:] = overview[:, 500:] = border
+    assert_finds(overview, SECTION)
+
+
+def test_dust_and_the_edge_of_the_coverslip_are_not_tissue():
+    dirt = line((20, 0), (30, 511), 3) | disc(450, 60, 2) | disc(420, 470, 3)
+    assert_finds(scan(stain(stain(blank(), SECTION, EOSIN), dirt, (130, 130, 132))), SECTION)
+
+
+@pytest.mark.parametrize("colour", [*PENS.values(), *THIN_PENS.values()], ids=str)
+@pytest.mark.parametrize("name", ["eosin", "blue haematoxylin"])
+def test_a_ring_of_ink_around_the_tissue_is_left_out(colour, name):
+    ring = disc(256, 256, 220) & ~disc(256, 256, 180)
+    assert_finds(scan(ink(stain(blank(), SECTION, STAINS[name]), ring, colour)), SECTION)
+
+
+@pytest.mark.parametrize("pen", PENS)
+def test_a_dot_of_ink_is_left_out(pen):
+    assert_finds(scan(ink(stain(blank(), SECTION, EOSIN), disc(60, 60, 30), PENS[pen])), SECTION)
+
+
+@pytest.mark.parametrize("pen", PENS)
+@pytest.mark.parametrize("reach", [230, 110], ids=["onto the glass", "within the tissue"])
+def test_a_stroke_across_tissue_takes_only_what_it_covers(pen, reach):
+    ends = (256 - reach, 256), (256 + reach, 256)
+    stroke = line(*ends, 30)
+    mask = tissue_mask(scan(ink(stain(blank(), SECTION, EOSIN), stroke, PENS[pen])), MPP)
+    assert mask[stroke].mean() < 0.01
+    assert mask[SECTION & ~line(*ends, 56)].mean() > 0.99
+
+
+def test_a_vessel_full_of_blood_is_kept():
+    vessel = line((170, 256), (340, 256), 30)
+    image = stain(stain(blank(), SECTION & ~vessel, EOSIN), vessel, STAINS["blood"], texture=0.03)
+    assert_finds(scan(image), SECTION)
+
+
+def test_fluorescent_tissue_is_kept():
+    assert_finds(scan(blank((2, 2, 2)) + SECTION[..., None] * (30, 0, 0)), SECTION)
+
+
+@pytest.mark.parametrize("mpp", [2, 16, 32])
+def test_the_scale_of_the_overview_does_not_matter(mpp):
+    image = scan(ink(stain(blank(), SECTION, EOSIN), line((40, 40), (470, 40), 40), PENS["blue"]))
+    overview = cv2.resize(image, None, fx=MPP / mpp, fy=MPP / mpp, interpolation=cv2.INTER_AREA)
+    assert tissue_mask(overview, mpp).mean() == pytest.approx(SECTION.mean(), abs=0.025)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (3, 2), (257, 5), (33, 47)], ids=str)
+@pytest.mark.parametrize("mpp", [0.25, 8, 100])
+@pytest.mark.parametrize(("colour", "expected"), [(EOSIN, True), (GLASS, False), ((0, 0, 0), False)])
+def test_any_size_gives_a_mask_of_that_size(shape, mpp, colour, expected):
+    mask = tissue_mask(np.full((*shape, 3), colour, np.uint8), mpp)
+    np.testing.assert_array_equal(mask, np.full(shape, expected), strict=True)

@@ -1,0 +1,52 @@
+"""Morphology on 0/255 masks, with sizes in micrometres."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[Any]  # bytes in fact, but OpenCV's stubs promise no dtype
+
+
+def window(side_um: float, mpp: float) -> Pixels:
+    """A square of about `side_um`, odd and at least 3 px. OpenCV is several times faster on squares than on discs."""
+    side = max(3, int(side_um / mpp) | 1)
+    return np.ones((side, side), np.uint8)
+
+
+def closed(image: Pixels, side_um: float, mpp: float) -> Pixels:
+    """Bridge the dark gaps narrower than `side_um`."""
+    return cv2.morphologyEx(image, cv2.MORPH_CLOSE, window(side_um, mpp))
+
+
+def opened(image: Pixels, side_um: float, mpp: float) -> Pixels:
+    """Drop the bright parts narrower than `side_um`."""
+    return cv2.morphologyEx(image, cv2.MORPH_OPEN, window(side_um, mpp))
+
+
+def filled(mask: Pixels, side_um: float, mpp: float) -> Pixels:
+    """Fill the holes whose area is less than a square of `side_um`."""
+    outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    result = mask.copy()
+    for outline in outlines:
+        if 0 < cv2.contourArea(outline, oriented=True) < (side_um / mpp) ** 2:  # only holes wind positively
+            cv2.fillPoly(result, [outline], 255)
+    return result
+
+
+def above(image: Pixels, level: float) -> Pixels:
+    """The mask of the pixels brighter than `level`."""
+    return cv2.threshold(image, level, 255, cv2.THRESH_BINARY)[1]
+
+
+def shrunk(image: Pixels, step: int) -> Pixels:
+    """The means of blocks of `step` pixels. An incomplete last row or column of blocks is dropped."""
+    height, width = (max(1, side // step) for side in image.shape[:2])
+    return cv2.resize(image[: height * step, : width * step], (width, height), interpolation=cv2.INTER_AREA)
+
+
+def enlarged(mask: Pixels, step: int, shape: tuple[int, ...]) -> Pixels:
+    """Undo `shrunk` for an image of `shape`."""
+    large = cv2.resize(mask, None, fx=step, fy=step, interpolation=cv2.INTER_NEAREST)[: shape[0], : shape[1]]
+    return cv2.copyMakeBorder(large, 0, shape[0] - large.shape[0], 0, shape[1] - large.shape[1], cv2.BORDER_REPLICATE)
