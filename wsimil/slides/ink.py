@@ -99,7 +99,7 @@ def _patches(colour: Pixels, mpp: float) -> Iterator[tuple[tuple[slice, slice], 
 
 
 def _describe(patch: Pixels, smooth: Pixels, glass: Pixels, mpp: float) -> Mark:
-    area = cv2.countNonZero(patch)
+    area = int(np.count_nonzero(patch))
     outlines, _ = cv2.findContours(patch, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     width = 2 * float(cv2.distanceTransform(np.pad(patch, 1), cv2.DIST_L2, 3).max())
     length = sum(cv2.arcLength(outline, closed=True) for outline in outlines) / 2
@@ -109,7 +109,7 @@ def _describe(patch: Pixels, smooth: Pixels, glass: Pixels, mpp: float) -> Mark:
     rim: Pixels = cv2.subtract(cv2.dilate(fringed, window(SPECK_UM, mpp)), fringed)
     return Mark(
         width_um=width * mpp,
-        smooth=cv2.countNonZero(patch & smooth) > 0.5 * area,
+        smooth=bool(np.count_nonzero(patch & smooth) > 0.5 * area),
         stroke=stroke and length * mpp >= SHORTEST_STROKE_UM,
-        on_glass=cv2.countNonZero(rim & glass) > 0.4 * cv2.countNonZero(rim),
+        on_glass=bool(np.count_nonzero(rim & glass) > 0.4 * np.count_nonzero(rim)),
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wsimil.slides.ink import ink_mask
 from wsimil.slides.masks import Pixels, above, closed, enlarged, filled, opened, shrunk
 
-# Levels are of 255, with the glass scaled to white.
+# Levels are of 255.
 STAIN_LEVELS = (6, 8)  # the range of Otsu's threshold on quiet glass
 DETAIL_LEVEL = 3  # how much darker than its surroundings a membrane or nucleus is, at least
 NOISE_LEVEL = 5  # more than this is the texture of tissue, not a scanner's noise
@@ -34,7 +34,8 @@ def tissue_mask(overview: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:
     glass = _find_glass(blocks)
     colour = np.median(blocks[glass], axis=0) if glass.any() else np.full(3, 255.0)
     balanced = cv2.transform(overview, np.diag(255 / colour))
-    stained, detail = _stained(balanced, glass), _detail(balanced, glass, mpp)
+    gain = 255 / colour.max()  # brightening a dim scan magnifies its JPEG artefacts too
+    stained, detail = _stained(balanced, glass, gain), _detail(balanced, glass, gain, mpp)
     clean = ~ink_mask(balanced, stained, mpp)
     solid = filled(closed((stained | detail) & clean, GAP_UM, mpp), HOLE_UM, mpp)
     tissue = opened(solid, LINE_UM, mpp) | closed(stained, GAP_UM, mpp)
@@ -68,19 +69,19 @@ def _noise(signal: Pixels, glass: NDArray[np.bool_]) -> float:
     return min(float(samples.mean()), NOISE_LEVEL) if samples.size else 0.0
 
 
-def _stained(balanced: Pixels, glass: NDArray[np.bool_]) -> Pixels:
+def _stained(balanced: Pixels, glass: NDArray[np.bool_], gain: float) -> Pixels:
     """Otsu's threshold on chroma, which shadows, vignetting and black borders lack."""
     low, high = _extremes(cv2.medianBlur(balanced, 3))
     chroma = cv2.subtract(high, low)
     otsu, _ = cv2.threshold(chroma[::BLOCK_PX, ::BLOCK_PX], 0, 255, cv2.THRESH_OTSU)
-    return above(chroma, np.clip(otsu, *STAIN_LEVELS) + 2 * _noise(chroma, glass))
+    return above(chroma, gain * np.clip(otsu / gain, *STAIN_LEVELS) + 2 * _noise(chroma, glass))
 
 
-def _detail(balanced: Pixels, glass: NDArray[np.bool_], mpp: float) -> Pixels:
+def _detail(balanced: Pixels, glass: NDArray[np.bool_], gain: float, mpp: float) -> Pixels:
     """Thin dark things, such as the membranes of fat. A step or a slope in brightness is not one."""
     grey = cv2.GaussianBlur(cv2.cvtColor(balanced, cv2.COLOR_RGB2GRAY), (3, 3), 0)
     depth = cv2.subtract(closed(grey, GAP_UM, mpp), grey)
-    return above(depth, DETAIL_LEVEL + 4 * _noise(depth, glass))
+    return above(depth, gain * DETAIL_LEVEL + 4 * _noise(depth, glass))
 
 
 def _is_dark_field(blocks: Pixels) -> bool:
