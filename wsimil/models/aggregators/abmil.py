@@ -29,7 +29,10 @@ class Attention(nn.Module):
 
 
 class ABMIL(Aggregator):
-    """h = ReLU(Lin x), a = softmax(e(h)), logits = Lin(sum of a h). Tile scores are a."""
+    """h = ReLU(Lin x), a = softmax(e(h)), logits = Lin(sum of a h). Tile scores are a.
+
+    Dropout acts on both attention activations, and on h unless `drop_tiles` is off, as in Feather.
+    """
 
     paper: ClassVar[dict[str, Any]] = {"optimizer": "adam", "lr": 2e-4, "weight_decay": 1e-5, "epochs": 100}
 
@@ -41,10 +44,11 @@ class ABMIL(Aggregator):
         hidden: PositiveInt = 384,
         gated: bool = True,
         dropout: Probability = 0.25,
+        drop_tiles: bool = True,
     ) -> None:
         super().__init__(shape)
         self.project = nn.Linear(shape.dim, width)
-        self.drop = nn.Dropout(dropout)
+        self.drop = nn.Dropout(dropout if drop_tiles else 0.0)
         self.attention = Attention(width, hidden, gated=gated, dropout=dropout)
         self.head = nn.Linear(width, shape.classes)
 
@@ -52,3 +56,12 @@ class ABMIL(Aggregator):
         tiles = self.drop(self.project(bags.features).relu())
         weights = masked_softmax(self.attention(tiles), bags.mask[:, None])
         return BagOutput(self.head((weights.to(tiles.dtype) @ tiles)[:, 0]), weights[:, 0])
+
+
+class PlainABMIL(ABMIL):
+    """ABMIL without the gate."""
+
+    def __init__(
+        self, shape: Shape, *, width: PositiveInt = 512, hidden: PositiveInt = 384, dropout: Probability = 0.25
+    ) -> None:
+        super().__init__(shape, width=width, hidden=hidden, gated=False, dropout=dropout)

@@ -7,6 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from wsimil.errors import UsageError
+
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -55,9 +57,29 @@ class Aggregator(nn.Module):
         raise NotImplementedError
 
 
+def require_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise UsageError(f"width {width} does not divide into {heads} heads", "set a multiple of heads")
+
+
+def precise(values: Tensor) -> Tensor:
+    """`values` in at least float32, for the steps that autocast's 16 bits would spoil."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def masked_softmax(energies: Tensor, mask: Tensor) -> Tensor:
-    """Softmax over the last axis in float32, with no weight where `mask` is false."""
-    return energies.float().masked_fill(~mask, -torch.inf).softmax(-1)
+    """Softmax over the last axis in at least float32, with no weight where `mask` is false."""
+    return precise(energies).masked_fill(~mask, -torch.inf).softmax(-1)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Mean over the last axis of `values` where `mask` is true, and 0 where it never is."""
+    return precise(values).masked_fill(~mask, 0).sum(-1) / mask.sum(-1).clamp_min(1)
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """From each bag of `values` [B, N, W], its own `rows` [B, M], giving [B, M, W]."""
+    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[2]))
 
 
 def suspicion(logits: Tensor, has_normal: bool) -> Tensor:

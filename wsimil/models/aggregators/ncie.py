@@ -8,8 +8,15 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from wsimil.errors import UsageError
-from wsimil.models.aggregators.base import Aggregator, BagOutput, Bags, Probability, Shape, masked_softmax
+from wsimil.models.aggregators.base import (
+    Aggregator,
+    BagOutput,
+    Bags,
+    Probability,
+    Shape,
+    masked_softmax,
+    require_heads,
+)
 
 _PAPER_BAG = 1024
 _GATE_RATIO = 32
@@ -87,8 +94,7 @@ class NcIEMIL(Aggregator):
         channel_attention: bool = True,
     ) -> None:
         super().__init__(shape)
-        if width % heads:
-            raise UsageError(f"width {width} does not divide into {heads} heads", "set a multiple of heads")
+        require_heads(width, heads)
         side = math.ceil(math.sqrt(shape.selected or _PAPER_BAG))
         self.project = nn.Sequential(nn.Linear(shape.dim, width), nn.ReLU(), nn.LayerNorm(width))
         self.token = nn.Parameter(torch.randn(1, 1, width) * 0.02)

@@ -7,14 +7,31 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from wsimil.errors import UsageError
-from wsimil.models.aggregators.abmil import ABMIL
+from wsimil.models.aggregators.abmil import ABMIL, PlainABMIL
 from wsimil.models.aggregators.base import Aggregator
+from wsimil.models.aggregators.clam import CLAM, MultiBranchCLAM
+from wsimil.models.aggregators.dsmil import DSMIL
+from wsimil.models.aggregators.dtfd import DTFD
+from wsimil.models.aggregators.ilra import ILRA
 from wsimil.models.aggregators.ncie import NcIEMIL
+from wsimil.models.aggregators.pooling import MaxPooling, MeanPooling
+from wsimil.models.aggregators.rnn import MILRNN
+from wsimil.models.aggregators.transmil import TransMIL
 from wsimil.specs import TrainSpec, setting_error
 
 AGGREGATORS: dict[str, type[Aggregator]] = {
     "ncie": NcIEMIL,
     "abmil": ABMIL,
+    "abmil-plain": PlainABMIL,
+    "mean": MeanPooling,
+    "max": MaxPooling,
+    "rnn": MILRNN,
+    "clam-sb": CLAM,
+    "clam-mb": MultiBranchCLAM,
+    "dsmil": DSMIL,
+    "transmil": TransMIL,
+    "ilra": ILRA,
+    "dtfd": DTFD,
 }
 
 # What the published recipes share unless they say otherwise.

@@ -1,0 +1,41 @@
+"""MIL-RNN (Campanella et al., 2019): a recurrent network over the scorer's best tiles."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from wsimil.models.aggregators.base import Aggregator, BagOutput, Bags, Shape
+
+
+class MILRNN(Aggregator):
+    """s_t = ReLU(Lin x_t + Lin s_(t-1)) over the first `steps` tiles, best first; logits = Lin(s_last).
+
+    The network has no opinion of single tiles, so tile scores restate the scorer's order, as 1 / rank.
+    """
+
+    uses_selection = True
+    paper: ClassVar[dict[str, Any]] = {
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "momentum": 0.9,
+        "weight_decay": 1e-4,
+        "batch_size": 128,
+        "epochs": 100,
+        "monitor": "balanced_accuracy",
+    }
+
+    def __init__(self, shape: Shape, *, width: PositiveInt = 128, steps: PositiveInt = 10) -> None:
+        super().__init__(shape)
+        self.steps = steps
+        self.project = nn.Linear(shape.dim, width)
+        self.recur = nn.Linear(width, width)
+        self.head = nn.Linear(width, shape.classes)
+
+    def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
+        tiles = self.project(bags.features[:, : self.steps])
+        state = torch.zeros_like(tiles[:, 0])
+        for step, tile in enumerate(tiles.unbind(1)):
+            state = torch.where(bags.mask[:, step, None], (tile + self.recur(state)).relu(), state)
+        return BagOutput(self.head(state), 1 / bags.mask.cumsum(1))
