@@ -60,8 +60,8 @@ class Broadcast(CrossAttention):
     def forward(self, tiles: Tensor, latents: Tensor) -> Tensor:
         queries, attended = self.query(tiles), self.inner_value(self.value(latents))
         if latents.shape[1] > 1:
-            inputs = self.inner_query(queries), self.inner_key(self.key(latents)), attended
-            attended = F.scaled_dot_product_attention(*map(self._by_head, inputs)).transpose(1, 2).flatten(2)
+            q, k, v = map(self._by_head, (self.inner_query(queries), self.inner_key(self.key(latents)), attended))
+            attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         return self._finish(tiles, queries, attended)
 
 

@@ -13,6 +13,7 @@ class MILRNN(Aggregator):
     """s_t = ReLU(Lin x_t + Lin s_(t-1)) over the first `steps` tiles, best first; logits = Lin(s_last).
 
     The network has no opinion of single tiles, so tile scores restate the scorer's order, as 1 / rank.
+    A random recurrence begins by forgetting the first tiles, which are the best; `identity_init` keeps them.
     """
 
     uses_selection = True
@@ -26,12 +27,16 @@ class MILRNN(Aggregator):
         "monitor": "balanced_accuracy",
     }
 
-    def __init__(self, shape: Shape, *, width: PositiveInt = 128, steps: PositiveInt = 10) -> None:
+    def __init__(
+        self, shape: Shape, *, width: PositiveInt = 128, steps: PositiveInt = 10, identity_init: bool = False
+    ) -> None:
         super().__init__(shape)
         self.steps = steps
         self.project = nn.Linear(shape.dim, width)
         self.recur = nn.Linear(width, width)
         self.head = nn.Linear(width, shape.classes)
+        if identity_init:
+            nn.init.eye_(self.recur.weight)
 
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         tiles = self.project(bags.features[:, : self.steps])
