@@ -1,0 +1,43 @@
+"""From whole-slide images and slide labels to an honestly evaluated multiple-instance model.
+
+Each command is a function here. They load on first use, so that importing wsimil does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wsimil.errors import WsimilError as WsimilError
+    from wsimil.outputs.features import export_features as export_features
+    from wsimil.outputs.listing import ls as ls
+    from wsimil.outputs.tables import export_predictions as export_predictions
+    from wsimil.outputs.tables import export_tiles as export_tiles
+    from wsimil.steps.embed import embed as embed
+    from wsimil.steps.evaluate import evaluate as evaluate
+    from wsimil.steps.fit import fit as fit
+    from wsimil.steps.importing import import_features as import_features
+    from wsimil.steps.predict import predict as predict
+    from wsimil.steps.select import select as select
+    from wsimil.steps.tile import tile as tile
+
+_HOMES = {
+    "WsimilError": "errors",
+    "embed": "steps.embed",
+    "evaluate": "steps.evaluate",
+    "export_features": "outputs.features",
+    "export_predictions": "outputs.tables",
+    "export_tiles": "outputs.tables",
+    "fit": "steps.fit",
+    "import_features": "steps.importing",
+    "ls": "outputs.listing",
+    "predict": "steps.predict",
+    "select": "steps.select",
+    "tile": "steps.tile",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wsimil' has no attribute {name!r}")
+    return getattr(import_module(f"wsimil.{_HOMES[name]}"), name)

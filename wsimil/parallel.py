@@ -1,6 +1,5 @@
 """Work on threads, in order and in bounded memory, over input that may still be arriving."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -11,11 +10,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _IDLE_S = 2.0
-
-
-def cores() -> int:
-    """The cores that this process may use, which under a scheduler are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_order(

@@ -1,6 +1,7 @@
 """Settings, validated once. Every default lives here."""
 
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import ValidationError as _ValidationError
@@ -13,10 +14,18 @@ DEFAULT_FOLDS = 5
 
 BagKind = Literal["slide", "patient"]
 Strategy = Literal["both", "top", "random"]
+RecipeName = Literal["default", "paper"]
 
 
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    paper: ClassVar[dict[str, Any]] = {}  # what `--recipe paper` changes
+
+    @classmethod
+    def under(cls, recipe: RecipeName, overrides: Mapping[str, Any] | None) -> Self:
+        """A recipe's settings, with the user's `--set` on top."""
+        check_names(overrides or {}, list(cls.model_fields))
+        return cls.of(**{**(cls.paper if recipe == "paper" else {}), **(overrides or {})})
 
     @classmethod
     def of(cls, **values: Any) -> Self:
@@ -25,6 +34,11 @@ class Spec(BaseModel):
             return cls(**{name: value for name, value in values.items() if value is not None})
         except _ValidationError as error:
             raise setting_error(error) from None
+
+
+def check_names(settings: Mapping[str, Any], choices: list[str]) -> None:
+    if unknown := [name for name in settings if name not in choices]:
+        raise UsageError(f"there is no setting {unknown[0]!r} here", f"choose from {', '.join(choices)}")
 
 
 def setting_error(error: _ValidationError) -> UsageError:
@@ -48,23 +62,98 @@ class SelectSpec(Spec):
     strategy: Strategy = "both"
 
 
-class TrainSpec(Spec):
-    """How an aggregator is trained. Each aggregator's `paper` and `tuned` settings override these."""
+class LoopSpec(Spec):
+    """What every training loop is told."""
 
     optimizer: Literal["adamw", "adam", "sgd", "lookahead-radam"] = "adamw"
-    lr: PositiveFloat = 3e-4
+    lr: PositiveFloat = 5e-4
     weight_decay: NonNegativeFloat = 0.01
-    momentum: NonNegativeFloat = 0.0  # Nesterov's, for sgd
+    momentum: float = Field(0.0, ge=0, lt=1)  # Nesterov's, for sgd
     beta1: float = Field(0.9, ge=0, lt=1)
     beta2: float = Field(0.999, ge=0, lt=1)
     schedule: Literal["constant", "cosine", "step"] = "cosine"  # step: times 0.2 at half of the epochs
     min_lr: NonNegativeFloat = 0.0
-    clip_norm: NonNegativeFloat = 0.0  # per child module; 0 is off
     loss: Literal["ce", "bce"] = "ce"
+    smoothing: float = Field(0.1, ge=0, lt=1)  # of the labels
     batch_size: PositiveInt = 4
     balance: Literal["none", "loss", "sampling"] = "loss"
-    epochs: PositiveInt = 30
+    epochs: PositiveInt = 20
     min_epochs: NonNegativeInt = 0
-    patience: NonNegativeInt = 10  # epochs without a better `monitor`; 0 never stops
+    patience: NonNegativeInt = 8  # validations since the epoch that is kept; 0 never stops
     monitor: Literal["loss", "auc", "balanced_accuracy", "harmonic", "last"] = "loss"
+    tolerance: NonNegativeFloat = 2.0  # standard errors by which an earlier epoch's loss must beat a later one's
+
+
+class TrainSpec(LoopSpec):
+    """How an aggregator is trained. Each aggregator's `paper` and `tuned` settings override these."""
+
+    clip_norm: NonNegativeFloat = 0.0  # per child module; 0 is off
     standardize: bool = True
+    whiten: NonNegativeInt = 64  # how many of the normal tiles' main directions standardising damps
+    shift: NonNegativeFloat = 0.5  # deviation of the random offset that each bag gets in training
+
+
+class PixelSpec(LoopSpec):
+    """How an encoder and its head are trained on images. As it stands, the thumbnail classifier's recipe."""
+
+    lr: PositiveFloat = 1e-4
+    batch_size: PositiveInt = 32
+    epochs: PositiveInt = 30
+    validate_every: PositiveInt = 1
+    freeze_batch_norm: bool = True
+
+
+class SupervisedSpec(PixelSpec):
+    """The tile classifier that learns from lesion annotations."""
+
+    epoch_tiles: PositiveInt = 2000
+    top: NonNegativeInt = 3  # a slide's probability is the mean over this many of its best tiles; 0 is all
+
+    paper: ClassVar[dict[str, Any]] = {"top": 0}
+
+
+class FinetuneSpec(PixelSpec):
+    """Weakly supervised training of the encoder itself."""
+
+    lr: PositiveFloat = 2e-5
+    epochs: PositiveInt = 8
+    validate_every: PositiveInt = 2
+    top: PositiveInt = 4  # tiles of each slide that are trained on in an epoch
+    scored_tiles: NonNegativeInt = 256  # tiles of each slide that are scored in an epoch; 0 is all
+    warm: bool = True  # start from the scorer on stored embeddings, and end by fitting one on the new ones
+
+    paper: ClassVar[dict[str, Any]] = {
+        "optimizer": "adam",
+        "lr": 1e-4,
+        "weight_decay": 1e-4,
+        "schedule": "constant",
+        "smoothing": 0,
+        "batch_size": 128,
+        "balance": "none",
+        "epochs": 100,
+        "patience": 0,
+        "monitor": "balanced_accuracy",
+        "validate_every": 10,
+        "freeze_batch_norm": False,
+        "top": 1,
+        "scored_tiles": 0,
+        "warm": False,
+    }
+
+
+class PoolSpec(Spec):
+    """A scorer as a model of its own."""
+
+    top: NonNegativeInt | None = None  # as for `SupervisedSpec`; by default 1 with a normal class, otherwise all
+
+
+class EncoderSpec(Spec):
+    """All that decides an encoder's vectors. A whole tile is resized to `input_px`, with no crop."""
+
+    architecture: str
+    arguments: dict[str, Any]
+    weights_hash: str
+    input_px: PositiveInt
+    interpolation: Literal["bilinear", "bicubic"]
+    mean: list[float]
+    std: list[float]

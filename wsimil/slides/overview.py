@@ -1,6 +1,7 @@
 """A whole slide at low power, read in bounded memory, and the thumbnail drawn on it."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import cv2
 import numpy as np
@@ -39,6 +40,22 @@ def read_overview(slide: Slide, scale: float) -> Pixels:
             inside = block[: end[1] - corner[1], : end[0] - corner[0]]
             overview[y0:y1, x0:x1] = cv2.resize(inside, (x1 - x0, y1 - y0), interpolation=cv2.INTER_AREA)
     return overview
+
+
+class WholeSlideReader:
+    """A slide as one tile of `size_px`, padded white to a square. It is its own single chunk."""
+
+    def __init__(self, slide: Slide, size_px: int) -> None:
+        self._slide, self.shape = slide, (1, size_px, size_px, 3)
+
+    def chunks(self, most: int) -> list[Self]:
+        return [self]
+
+    def read(self, out: Pixels) -> None:
+        overview = read_overview(self._slide, max(self._slide.sizes[0]) / self.shape[1])
+        top, left = (self.shape[1] - np.array(overview.shape[:2])) // 2
+        out[:] = 255
+        out[0, top : top + overview.shape[0], left : left + overview.shape[1]] = overview
 
 
 def draw_thumbnail(

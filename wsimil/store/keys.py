@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -36,3 +37,11 @@ class Method:
     def parse(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         return cls(**{**fields, "parent": fields["parent"] and cls.parse(fields["parent"])})
+
+
+def unique(methods: Iterable[Method]) -> list[Method]:
+    return list({method.id: method for method in methods}.values())
+
+
+TISSUE = Method("regions", 1, {"method": "tissue"})
+WHOLE_SLIDE = Method("tiles", 1, {"whole_slide": True, "size_px": 1024}, TISSUE)  # the thumbnail classifier's one tile

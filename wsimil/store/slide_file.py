@@ -1,6 +1,7 @@
 """Reading one slide's HDF5 file. `docs/store-format.md` specifies the layout."""
 
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,8 +57,8 @@ class Result:
         return Result(method, self.fingerprint, self.mpp, self.count, details)
 
 
-class DamagedFile(SlideError):
-    pass
+class ReplacedSlide(SlideError):
+    """The slide is no longer the one that its file describes."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class SlideFile:
     def find(self, method: Method) -> Result | None:
         return next((result for result in self.current(method.kind) if result.method.id == method.id), None)
 
+    def require(self, method: Method) -> Result:
+        if (result := self.find(method)) is None:
+            raise SlideError(f"{self.slide} lacks the {method.kind} {method.id}", "run the steps before this one again")
+        return result
+
     def latest(self, kind: Kind, imported: bool = True) -> Result | None:
         listed = [r for r in self.current(kind) if r.name in self.order and (imported or not r.method.imported)]
         return listed[-1] if listed else None
@@ -120,16 +126,26 @@ class SlideFile:
         """Where the slide is now, if it can be found. A slide that was replaced is an error."""
         if self.source is None:
             return None
-        places = [(self.path.parents[1] / self.source.source_relative), Path(self.source.source)]
-        places = [place for place in places if place.is_file()]
+        places = [place for place in (self.origin(), Path(self.source.source)) if place and place.is_file()]
         for place in places:
             stat = place.stat()
             untouched = (stat.st_size, stat.st_mtime_ns) == (self.source.source_bytes, self.source.source_mtime_ns)
             if untouched or fingerprint(place) == self.source.fingerprint:
                 return place
         if places:
-            raise SlideError(f"{places[0].name} has changed since it was tiled", "run wsimil tile on it again")
+            raise ReplacedSlide(f"{places[0].name} has changed since it was tiled", "run wsimil tile on it again")
         return None
+
+    def origin(self) -> Path | None:
+        """Where the slide is or was, or else the file that its features were imported from."""
+        if self.source:
+            moved = Path(os.path.normpath(self.path.absolute().parents[1].resolve() / self.source.source_relative))
+            return moved if moved.exists() else Path(self.source.source)
+        return next((Path(r.details["file"]) for r in self.results.values() if "file" in r.details), None)
+
+    def fingerprints(self) -> set[str]:
+        """The slide's, and those of the features imported for it."""
+        return {result.fingerprint for result in self.results.values()}
 
     def require_source(self) -> Path:
         if self.source is None:
@@ -160,7 +176,7 @@ def _reading(path: Path) -> Iterator[h5py.File]:
     except (PermissionError, BlockingIOError) as error:
         raise SlideError(f"{path} cannot be read ({error})", "check its permissions, and close it elsewhere") from None
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
-        raise DamagedFile(
+        raise SlideError(
             f"{path} is damaged or is not a wsimil slide file ({error})",
             "delete it, then run wsimil tile (or import) and the later steps again",
         ) from None

@@ -12,6 +12,7 @@ from filelock import FileLock
 from wsimil.errors import UsageError, WsimilError
 from wsimil.specs import DEFAULT_STORE
 from wsimil.store.atomic import write_json
+from wsimil.store.slide_file import SlideFile
 
 PathLike = str | os.PathLike[str]
 
@@ -43,8 +44,18 @@ class Workspace:
     def models(self) -> Path:
         return self.root / "models"
 
+    @property
+    def encoders(self) -> Path:
+        """The weights of encoders that no hub has: local checkpoints, and those trained here."""
+        return self.root / "encoders"
+
     def slide_path(self, slide: str) -> Path:
         return self.root / "slides" / f"{slide}.h5"
+
+    def slide_file(self, slide: str) -> SlideFile:
+        """The slide's file as it is now, which holds nothing if it has not been written yet."""
+        path = self.slide_path(slide)
+        return SlideFile.open(path) if path.exists() else SlideFile(path)
 
     def slide_paths(self) -> list[Path]:
         return sorted(path for path in (self.root / "slides").glob("*.h5") if not path.name.startswith("._"))

@@ -37,7 +37,7 @@ def commit(
             raise SlideError(f"{file.slide} has {result.method.kind} that are not finite in float16", "check the model")
     workspace = Workspace.holding(file.path)
     with workspace.lock(file.path.name):
-        old = SlideFile.open(file.path) if file.path.exists() else SlideFile(file.path)
+        old = workspace.slide_file(file.slide)
         source = source or old.source
         fresh = {result.name: result for result, _ in added}
         if any(not _derives_from(result, source) for result in (*fresh.values(), *latest)):

@@ -28,6 +28,7 @@ class Bags(NamedTuple):
     features: Tensor  # [B, N, D]
     mask: Tensor  # [B, N], true on real tiles
     grid: Tensor  # [B, N, 2], each tile's column and row
+    suspicion: Tensor | None = None  # [B, N], the scorer's log-odds, when bags are selections
 
 
 class BagOutput(NamedTuple):

@@ -20,6 +20,7 @@ from wsimil.models.aggregators.base import (
 
 _PAPER_BAG = 1024
 _GATE_RATIO = 32
+_MOST_TRUST = 1.5
 
 
 class QueryAttention(nn.Module):
@@ -35,11 +36,11 @@ class QueryAttention(nn.Module):
         self.out = nn.Linear(width, width)
         self.drop = nn.Dropout(dropout)
 
-    def forward(self, query: Tensor, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, tokens: Tensor, mask: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
         """Attend from `query` [B, W] to `tokens` [B, N, W], giving [B, W] and the weights [B, heads, N]."""
         keys, values = (layer.weight.unflatten(0, (self.heads, -1)) for layer in (self.key, self.value))
         queries = self.query(query).unflatten(1, (self.heads, -1)) / math.sqrt(keys.shape[1])
-        weights = masked_softmax(torch.einsum("bhd,hdw->bhw", queries, keys) @ tokens.mT, mask[:, None])
+        weights = masked_softmax(torch.einsum("bhd,hdw->bhw", queries, keys) @ tokens.mT + bias, mask[:, None])
         pooled = self.drop(weights).to(tokens.dtype) @ tokens
         return self.drop(self.out(torch.einsum("bhw,hdw->bhd", pooled, values).flatten(1))), weights
 
@@ -72,9 +73,13 @@ class NcIEMIL(Aggregator):
 
     Only the class token's row reaches the logits, so its query alone is computed. Tile scores are the
     merge's weights, averaged over heads.
+
+    `guided` is not in the paper. It adds the scorer's log-odds to the merge's energies, strongly in the first head
+    and not at all in the last, because a small cohort cannot teach attention to find a few tiles among 2K.
     """
 
     uses_selection = True
+    tuned: ClassVar[dict[str, Any]] = {"width": 256, "guided": True, "lr": 3e-4}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",
         "lr": 2e-4,
@@ -92,6 +97,7 @@ class NcIEMIL(Aggregator):
         heads: PositiveInt = 4,
         dropout: Probability = 0.2,
         channel_attention: bool = True,
+        guided: bool = False,
     ) -> None:
         super().__init__(shape)
         require_heads(width, heads)
@@ -104,12 +110,15 @@ class NcIEMIL(Aggregator):
         self.merge = QueryAttention(width, heads, dropout)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, shape.classes)
+        self.guided = guided and shape.has_normal
+        self.trust = nn.Buffer(torch.linspace(_MOST_TRUST, 0, heads)[:, None], persistent=False)
 
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         tiles = self.project(bags.features)
+        bias = bags.suspicion[:, None] * self.trust if self.guided and bags.suspicion is not None else 0.0
         tokens = self.spatial_norm(torch.cat([self.token.expand(len(tiles), 1, -1), tiles], 1))
         attended, _ = self.spatial(tokens[:, 0], tokens, F.pad(bags.mask, (1, 0), value=True))
         if self.channel is not None:
             tiles = tiles + self.channel(tiles, bags.mask)
-        merged, weights = self.merge(self.token[0] + attended, tiles, bags.mask)
+        merged, weights = self.merge(self.token[0] + attended, tiles, bags.mask, bias)
         return BagOutput(self.head(self.norm(merged)), weights.mean(1))

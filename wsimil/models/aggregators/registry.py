@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import ValidationError, create_model
 
-from wsimil.errors import UsageError
 from wsimil.models.aggregators.abmil import ABMIL, PlainABMIL
 from wsimil.models.aggregators.base import Aggregator
 from wsimil.models.aggregators.clam import CLAM, MultiBranchCLAM
@@ -17,7 +16,7 @@ from wsimil.models.aggregators.ncie import NcIEMIL
 from wsimil.models.aggregators.pooling import MaxPooling, MeanPooling
 from wsimil.models.aggregators.rnn import MILRNN
 from wsimil.models.aggregators.transmil import TransMIL
-from wsimil.specs import TrainSpec, setting_error
+from wsimil.specs import TrainSpec, check_names, setting_error
 
 AGGREGATORS: dict[str, type[Aggregator]] = {
     "ncie": NcIEMIL,
@@ -35,7 +34,16 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
 }
 
 # What the published recipes share unless they say otherwise.
-_PAPER = {"schedule": "constant", "batch_size": 1, "balance": "none", "patience": 0, "standardize": False}
+_PAPER = {
+    "schedule": "constant",
+    "batch_size": 1,
+    "balance": "none",
+    "patience": 0,
+    "tolerance": 0,
+    "standardize": False,
+    "shift": 0,
+    "smoothing": 0,
+}
 
 
 def resolve_settings(name: str, paper: bool, overrides: Mapping[str, Any]) -> tuple[TrainSpec, dict[str, Any]]:
@@ -47,9 +55,7 @@ def resolve_settings(name: str, paper: bool, overrides: Mapping[str, Any]) -> tu
         for option in inspect.signature(aggregator).parameters.values()
         if option.kind is option.KEYWORD_ONLY
     }
-    choices = [*fields, *TrainSpec.model_fields]
-    if unknown := [setting for setting in values if setting not in choices]:
-        raise UsageError(f"{name} has no setting {unknown[0]!r}", f"choose from {', '.join(choices)}")
+    check_names(values, [*fields, *TrainSpec.model_fields])
     try:
         options = create_model(name, **fields)(**values).model_dump()
     except ValidationError as error:

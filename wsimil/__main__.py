@@ -1,0 +1,3 @@
+from wsimil.cli.main import main
+
+main()

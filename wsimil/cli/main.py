@@ -1,0 +1,62 @@
+"""The `wsimil` command, and the one place that turns errors and signals into exit codes."""
+
+import os
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from wsimil.cli import demo, results, slides, training
+from wsimil.cli.console import show_progress
+from wsimil.errors import WsimilError
+from wsimil.progress import log
+
+app = typer.Typer(
+    help="From whole-slide images and slide labels to a cross-validated model and its predictions.\n\n"
+    "wsimil tile slides/ | wsimil embed - | wsimil select - --k 512 | wsimil fit ncie -",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (slides.tile, slides.embed, training.select, training.fit, results.predict, results.evaluate):
+    app.command()(command)
+app.add_typer(results.export, name="export")
+app.command("import")(slides.import_features)
+app.command()(slides.ls)
+app.command()(demo.demo)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"wsimil {version('wsimil')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version.")) -> None:
+    show_progress()
+
+
+def _terminate(number: int, _: FrameType | None) -> None:
+    sys.exit(128 + number)  # unwinding removes temporary files
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app()
+    except WsimilError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        log.error(
+            "%s: %s; check the path, its permissions and the free space",
+            error.filename or "output",
+            error.strerror or error,
+        )
+        sys.exit(1)

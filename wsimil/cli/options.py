@@ -1,0 +1,56 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from wsimil.cli.console import Format
+from wsimil.errors import UsageError
+from wsimil.specs import DEFAULT_FOLDS, DEFAULT_STORE, BagKind, RecipeName
+
+Files = Annotated[list[Path] | None, Argument(help="Slide files, or - to read them from stdin. Default: all.")]
+Store = Annotated[Path, Option(envvar="WSIMIL_STORE", help="The workspace.")]
+STORE = Path(DEFAULT_STORE)
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Workers = Annotated[int | None, Option(min=1, help="Threads that read slides. Default: one per allowed core.")]
+Force = Annotated[bool, Option("--force", help="Redo what is current.")]
+TableFormat = Annotated[Format | None, Option("--format", help="Default: a table on a terminal, otherwise csv.")]
+Model = Annotated[Path | None, Option(help="A model's name or folder. Default: the one fitted last.")]
+SlideMpp = Annotated[
+    str | None,
+    Option(
+        metavar="NUMBER|TABLE",
+        help="µm/px for slides that record none or an absurd one; or a table of slide,mpp, which overrides theirs.",
+    ),
+]
+Weights = Annotated[Path | None, Option(help="A checkpoint for the architecture that --encoder names.")]
+Annotations = Annotated[Path | None, Option(help="A folder of lesion outlines (QuPath, ASAP or Aperio), by slide.")]
+
+Labels = Annotated[Path | None, Option(help="The label table. Default: labels.csv here or beside the slides.")]
+Target = Annotated[str | None, Option(help="The label column. Default: label.")]
+Normal = Annotated[str | None, Option(help="The normal class, or none. Default: recognised by its name.")]
+Features = Annotated[str | None, Option(help="An encoder's name, or an id from ls. Default: the latest.")]
+Bag = Annotated[BagKind, Option(help="What one bag holds.")]
+Folds = Annotated[int | None, Option(help=f"Folds of a new split. Default: {DEFAULT_FOLDS}.")]
+Splits = Annotated[Path | None, Option(help="Your own folds: a folder of CLAM's splits_N.csv, or one such file.")]
+Resplit = Annotated[bool, Option("--resplit", help="Replace the frozen split.")]
+AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on without labelled slides that failed.")]
+Seed = Annotated[int, Option(min=0, help="Changes training, and never the split.")]
+Recipe = Annotated[RecipeName, Option(help="The settings that work best, or the published ones.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override one setting. Repeatable.")]
+
+
+def parse_mpp(text: str | None) -> float | Path | None:
+    if text is None or Path(text).is_file():
+        return Path(text) if text else None
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise UsageError(f"--slide-mpp {text} is neither a number nor a file", "give e.g. 0.25, or a table") from None
+
+
+def parse_settings(texts: list[str] | None) -> dict[str, str]:
+    if bad := [text for text in texts or () if "=" not in text]:
+        raise UsageError(f"--set {bad[0]} has no value", "write NAME=VALUE")
+    return {name.strip().replace("-", "_"): value.strip() for name, value in (t.split("=", 1) for t in texts or ())}

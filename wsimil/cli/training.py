@@ -1,0 +1,75 @@
+"""Commands that learn from labels."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import wsimil
+from wsimil.cli import options as o
+from wsimil.cli.console import print_path, read_paths, show_table
+from wsimil.specs import SelectSpec, Strategy
+
+_SELECT = {name: field.default for name, field in SelectSpec.model_fields.items()}
+MODELS = "ncie, abmil, abmil-plain, mean, max, rnn, clam-sb, clam-mb, dsmil, transmil, ilra, dtfd, scorer, thumbnail, supervised"
+
+
+def select(
+    files: o.Files = None,
+    k: Annotated[int, Option(help="Tiles kept from each end of the ranking.")] = _SELECT["k"],
+    strategy: Annotated[Strategy, Option(help="Both ends, the top 2K, or any 2K.")] = _SELECT["strategy"],
+    finetune: Annotated[bool, Option("--finetune", help="Train the encoder itself on each fold.")] = False,
+    recipe: o.Recipe = "default",
+    settings: o.Settings = None,
+    labels: o.Labels = None,
+    target: o.Target = None,
+    normal: o.Normal = None,
+    features: o.Features = None,
+    bag: o.Bag = "slide",
+    folds: o.Folds = None,
+    splits: o.Splits = None,
+    resplit: o.Resplit = False,
+    allow_missing: o.AllowMissing = False,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    store: o.Store = o.STORE,
+    workers: o.Workers = None,
+    force: o.Force = False,
+) -> None:
+    """Freeze the split, train a tile scorer per fold, and select tiles. Prints the slide files."""
+    given = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
+    for path in wsimil.select(**given).done:
+        print_path(path)
+
+
+def fit(
+    architecture: Annotated[str, Argument(help=f"{MODELS}.")],
+    files: o.Files = None,
+    name: Annotated[str | None, Option(help="Default: the architecture's.")] = None,
+    recipe: o.Recipe = "default",
+    settings: o.Settings = None,
+    selected: Annotated[bool, Option("--selected", help="Use the selection, as ncie and rnn always do.")] = False,
+    init: Annotated[str | None, Option(help="Start from an earlier model, or abmil from Feather's weights.")] = None,
+    annotations: o.Annotations = None,
+    encoder: Annotated[str | None, Option(help="What thumbnail and supervised start from. Default: Swin-T.")] = None,
+    weights: o.Weights = None,
+    labels: o.Labels = None,
+    target: o.Target = None,
+    normal: o.Normal = None,
+    features: Annotated[str | None, Option(help="An encoder's name, an id from ls, or finetuned.")] = None,
+    bag: o.Bag = "slide",
+    folds: o.Folds = None,
+    splits: o.Splits = None,
+    resplit: o.Resplit = False,
+    allow_missing: o.AllowMissing = False,
+    seed: o.Seed = 0,
+    repeats: Annotated[int, Option(min=1, help="Seeds to train on the one split.")] = 1,
+    device: o.Device = "auto",
+    store: o.Store = o.STORE,
+    workers: o.Workers = None,
+    force: o.Force = False,
+) -> None:
+    """Train and cross-validate a model. Prints its folder."""
+    given = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
+    folder = wsimil.fit(**given)
+    show_table(wsimil.evaluate(folder).metrics, "On held-out slides, with 95% intervals")
+    print_path(folder)

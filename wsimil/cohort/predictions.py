@@ -1,0 +1,105 @@
+"""A model's held-out predictions: its `predictions.csv`, and the views of it that evaluation takes."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.cohort.split import HELD_OUT
+from wsimil.errors import StoreError
+from wsimil.store.atomic import publish
+from wsimil.store.model_folder import Recipe, Seen
+from wsimil.store.rows import Row, as_text, write_csv
+
+Floats = NDArray[np.float64]
+
+
+class Prediction(NamedTuple):
+    """One slide, by one member that never saw it."""
+
+    seen: Seen
+    seed: int
+    fold: int
+    probabilities: Floats
+
+
+def verdict(classes: Sequence[str], probabilities: Floats) -> Row:
+    """The columns `prediction` and `p_<class>`."""
+    each = {f"p_{name}": float(p) for name, p in zip(classes, probabilities, strict=True)}
+    return {"prediction": classes[int(probabilities.argmax())], **each}
+
+
+def save_predictions(folder: Path, classes: Sequence[str], predictions: Sequence[Prediction]) -> None:
+    rows = (
+        {"slide": p.seen.slide, "patient": p.seen.patient, "split": p.seen.split, "seed": p.seed, "fold": p.fold}
+        | {"label": p.seen.label, **verdict(classes, p.probabilities)}
+        for p in predictions
+    )
+    with publish(folder / "predictions.csv", folder) as path, path.open("w", encoding="utf-8", newline="") as stream:
+        write_csv(stream, rows)
+
+
+def load_predictions(folder: Path, recipe: Recipe) -> list[Prediction]:
+    slides, path = {as_text(seen.slide): seen for seen in recipe.slides}, folder / "predictions.csv"
+    try:
+        with path.open(encoding="utf-8", newline="") as stream:
+            found = [
+                Prediction(slides[row["slide"]], int(row["seed"]), int(row["fold"]), _probabilities(row, recipe))
+                for row in csv.DictReader(stream)
+            ]
+        if len(found) != len(recipe.seeds) * sum(seen.roles.count(HELD_OUT) for seen in recipe.slides):
+            raise ValueError("rows are missing")
+    except (OSError, KeyError, ValueError, TypeError) as error:
+        raise StoreError(
+            f"{path} is missing or was changed ({error})", "restore it, or fit again with --force"
+        ) from None
+    return found
+
+
+def _probabilities(row: dict[str, str], recipe: Recipe) -> Floats:
+    return np.array([float(row[f"p_{name}"]) for name in recipe.classes])
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Bags that are judged together. `probabilities` is [seeds, folds, bags, C], nan where a fold may not judge."""
+
+    names: list[str]
+    groups: list[str]
+    labels: NDArray[np.intp]
+    probabilities: Floats
+
+    @property
+    def by_seed(self) -> Floats:
+        """[seeds, bags, C], averaged over the folds that judge each bag."""
+        return np.nanmean(self.probabilities, 1)
+
+    def runs(self) -> Iterator[list[tuple[NDArray[np.intp], Floats]]]:
+        """For each fold, each seed's labels and probabilities."""
+        for fold in self.probabilities.swapaxes(0, 1):
+            if (judged := ~np.isnan(fold[0, :, 0])).any():
+                yield [(self.labels[judged], seed[judged]) for seed in fold]
+
+
+def sheets(recipe: Recipe, predictions: Sequence[Prediction]) -> dict[str, Sheet]:
+    """By split. A patient's bag counts once, however many slides it has."""
+    bags: dict[str, dict[str, list[Prediction]]] = defaultdict(lambda: defaultdict(list))
+    for each in predictions:
+        bags[each.seen.split][each.seen.slide if recipe.bag == "slide" else each.seen.group].append(each)
+    return {split: _sheet(recipe, dict(sorted(bags[split].items()))) for split in sorted(bags)}
+
+
+def _sheet(recipe: Recipe, bags: dict[str, list[Prediction]]) -> Sheet:
+    seeds = recipe.seeds
+    probabilities = np.full((len(seeds), recipe.folds, len(bags), len(recipe.classes)), np.nan)
+    for row, predictions in enumerate(bags.values()):
+        for each in predictions:
+            probabilities[seeds.index(each.seed), each.fold, row] = each.probabilities
+    firsts = [predictions[0].seen for predictions in bags.values()]
+    labels = np.array([recipe.classes.index(seen.label) for seen in firsts])
+    return Sheet(list(bags), [seen.group for seen in firsts], labels, probabilities)

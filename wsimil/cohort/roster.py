@@ -1,0 +1,160 @@
+"""Matching a label table to slide files, and choosing the one result that all of them will be read by."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsimil.cohort.labels import Labels, read_labels
+from wsimil.errors import SlideError, UsageError, some
+from wsimil.progress import log
+from wsimil.store.keys import Method
+from wsimil.store.slide_file import Result, SlideFile
+from wsimil.store.workspace import PathLike, Workspace
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The labelled slides of a workspace, and by slide id the reason for each one that was lost on the way."""
+
+    workspace: Workspace
+    labels: Labels
+    files: dict[str, SlideFile]
+    lost: dict[str, str]
+
+
+def read_roster(paths: Iterable[Path], labels: PathLike | None, target: str | None) -> Roster:
+    named = {path.stem: path for path in paths}
+    if not named:
+        raise UsageError("no slide files were given", "check the step before this one")
+    workspaces = {Workspace.holding(path) for path in named.values()}
+    if len({each.root.resolve() for each in workspaces}) > 1:
+        raise UsageError(f"the files come from several workspaces ({some(w.root for w in workspaces)})", "use one")
+    workspace = Workspace.holding(next(iter(named.values())))
+    files, lost = _open(named.values())
+    table = read_labels(Path(labels) if labels else find_labels(files.values()), target)
+    labelled = {row.slide for row in table.rows}
+    if not labelled & named.keys():
+        raise UsageError(
+            f"no slide in {table.path} ({some(sorted(labelled), 3)}) is in the workspace ({some(named, 3)})",
+            "use the slides' file names as their ids",
+        )
+    for slide, failure in workspace.failures().items():
+        if slide not in files or failure.step in ("tile", "import"):
+            lost[slide] = failure.message
+    for slide in labelled - named.keys() - lost.keys():
+        if (path := workspace.slide_path(slide)).exists() and not SlideFile.open(path).latest("embeddings"):
+            lost[slide] = "it was never embedded"
+    if unmatched := labelled - named.keys() - lost.keys():
+        log.warning("%d rows of %s match none of these slides: %s", len(unmatched), table.path, some(sorted(unmatched)))
+    if unlabelled := named.keys() - labelled:
+        log.warning("%d slides have no label and are left out: %s", len(unlabelled), some(sorted(unlabelled)))
+    kept = {slide: files[slide] for slide in sorted(labelled & files.keys() - lost.keys())}
+    return Roster(workspace, table, kept, {slide: lost[slide] for slide in sorted(labelled & lost.keys())})
+
+
+def _open(paths: Iterable[Path]) -> tuple[dict[str, SlideFile], dict[str, str]]:
+    files, lost = {}, {}
+    for path in paths:
+        try:
+            files[path.stem] = SlideFile.open(path)
+            files[path.stem].source_path()
+        except SlideError as error:
+            lost[path.stem] = str(error)
+    return files, lost
+
+
+def find_labels(files: Iterable[SlideFile]) -> Path:
+    """labels.csv in the working directory, or else the nearest one beside or in the slides' folder."""
+    if (here := Path("labels.csv")).exists():
+        return here
+    origins = {origin.parent for file in files if (origin := file.origin())}
+    common = Path(os.path.commonpath(origins)) if origins else Path()
+    for folder in (common, common.parent):
+        if (folder / "labels.csv").exists():
+            return folder / "labels.csv"
+    raise UsageError(
+        "there is no labels.csv here or beside the slide folder",
+        "write one with the columns slide,label,patient, or pass --labels",
+    )
+
+
+def encoder_name(method: Method) -> str:
+    return str(method.notes["encoder"])
+
+
+def choose_features(files: Iterable[SlideFile], name: str | None) -> Method:
+    """The slides' latest embeddings, or those that `name` (an encoder or a method id) picks."""
+    files = list(files)
+
+    def named(file: SlideFile) -> Result | None:
+        matching = (
+            result
+            for result in reversed(file.current("embeddings"))
+            if result.name in file.order and name in _aliases(result.method)
+        )
+        return next(matching, None)
+
+    chosen = _agree(files, named if name else lambda file: file.latest("embeddings"), _describe_features)
+    if chosen is None and name:
+        known = {encoder_name(r.method) for file in files for r in file.current("embeddings") if r.name in file.order}
+        raise UsageError(
+            f"no slide has features from {name!r}", f"choose from {some(sorted(known))}, or run wsimil embed"
+        )
+    if chosen is None:
+        raise UsageError("the labelled slides have no features", "run wsimil embed")
+    if not name and not chosen.imported:
+        stale = [f.slide for f in files if (t := f.latest("tiles", imported=False)) and t.method != chosen.parent]
+        if stale:
+            raise UsageError(
+                f"{some(stale)} have been tiled again since they were embedded",
+                f"run wsimil embed --encoder {encoder_name(chosen)}, or pass --features {chosen.id} for the older tiles",
+            )
+    return chosen
+
+
+def choose_tiles(files: Iterable[SlideFile]) -> Method:
+    """The slides' latest tiles, for steps that read pixels."""
+    chosen = _agree(files, lambda file: file.latest("tiles", imported=False), describe_tiles)
+    if chosen is None:
+        raise UsageError("this needs the slides themselves, and none has been tiled", "run wsimil tile")
+    return chosen
+
+
+def _aliases(method: Method) -> set[str]:
+    architecture = method.settings.get("architecture", "")
+    return {method.id, encoder_name(method), architecture, architecture.partition(".")[0], f"timm/{architecture}"}
+
+
+def describe_tiles(method: Method) -> str:
+    return "{size_px} px at {mpp:g} µm/px, overlap {overlap:g}, tissue {min_tissue:g}".format(**method.settings)
+
+
+def _describe_features(method: Method) -> str:
+    assert method.parent
+    tiles = f"imported, {method.settings['dim']} wide" if method.imported else describe_tiles(method.parent)
+    return f"{encoder_name(method)} ({tiles}; id {method.id})"
+
+
+def _agree(
+    files: Iterable[SlideFile], pick: Callable[[SlideFile], Result | None], describe: Callable[[Method], str]
+) -> Method | None:
+    slides: dict[str, list[str]] = defaultdict(list)
+    methods: dict[str, Method] = {}
+    for file in files:
+        if result := pick(file):
+            slides[result.method.id].append(file.slide)
+            methods[result.method.id] = result.method
+    ranked = sorted(methods.values(), key=lambda method: -len(slides[method.id]))
+    if len(ranked) > 1:
+        most = ranked[0]
+        kinds = " but ".join(f"{some(slides[method.id], 3)} have {describe(method)}" for method in ranked[:3])
+        fix = "run wsimil tile on all of the slides"
+        if most.kind == "embeddings":
+            again = (
+                "import them from one encoder" if most.imported else f"run wsimil embed --encoder {encoder_name(most)}"
+            )
+            fix = f"{again}, or choose with --features" if most.parent == ranked[1].parent or most.imported else fix
+        raise UsageError(f"the cohort's {most.kind} are mixed: {kinds}", fix)
+    return ranked[0] if ranked else None

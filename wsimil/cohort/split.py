@@ -1,0 +1,187 @@
+"""The frozen split: which part each slide plays in each fold. A patient's slides always play the same one."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from wsimil.cohort.folds import SuppliedFold
+from wsimil.cohort.labels import LabelRow
+from wsimil.errors import LeakError, StoreError, UsageError, some
+from wsimil.slides.names import tcga_patient
+from wsimil.store.atomic import write_json
+from wsimil.store.keys import digest
+
+TRAIN, VALIDATION, HELD_OUT, UNUSED = "t", "v", "h", "-"
+_VALIDATION_SHARE = 0.15
+
+
+class Group(NamedTuple):
+    """Slides that must stay together, named after their first patient."""
+
+    name: str
+    rows: tuple[LabelRow, ...]
+
+    @property
+    def stratum(self) -> str:
+        return "\n".join(sorted({row.label for row in self.rows}))
+
+
+@dataclass(frozen=True)
+class Split:
+    """`roles` holds a letter per fold for every slide that was ever placed. Test slides are held out of all."""
+
+    folds: int
+    shuffle: int = 0
+    supplied: bool = False
+    normal: str | None = None  # as given by --normal
+    roles: dict[str, str] = field(default_factory=dict)
+    patients: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> "Split | None":
+        try:
+            return cls(**json.loads(path.read_bytes())) if path.exists() else None
+        except (ValueError, TypeError):
+            raise StoreError(f"{path} is damaged", "restore it, or delete it to draw new folds") from None
+
+    def save(self, path: Path, scratch: Path) -> None:
+        write_json(path, asdict(self), scratch)
+
+
+def identities(slide: str, patient: str, fingerprints: Iterable[str]) -> set[str]:
+    """Every name under which two slides count as the same person's."""
+    people = {patient, tcga_patient(slide), tcga_patient(patient)}
+    return {f"patient {person.casefold()}" for person in people if person} | {f"file {each}" for each in fingerprints}
+
+
+def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str]]) -> list[Group]:
+    """Join slides that share a patient, a TCGA barcode or their content, directly or through other slides."""
+    parent: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (above := parent.setdefault(name, name)) != name:
+            parent[name], name = parent[above], above
+        return name
+
+    for row in rows:
+        for identity in identities(row.slide, row.patient, fingerprints[row.slide]):
+            parent[root(identity)] = root(f"slide {row.slide}")
+    members: dict[str, list[LabelRow]] = defaultdict(list)
+    for row in rows:
+        members[root(f"slide {row.slide}")].append(row)
+    groups = [Group(min(map(_person, joined)), tuple(joined)) for joined in members.values()]
+    if torn := [group.name for group in groups if len({row.test for row in group.rows}) > 1]:
+        raise LeakError(
+            f"patients {some(torn)} have the same or their own slides both in and out of split=test",
+            "put all of a patient's slides on one side",
+        )
+    return groups
+
+
+def _person(row: LabelRow) -> str:
+    return (row.patient == row.slide and tcga_patient(row.slide)) or row.patient
+
+
+def extend(split: Split, groups: Sequence[Group]) -> Split:
+    """Place the groups that `split` does not know, where their class is rarest. The others keep their roles."""
+    test = HELD_OUT * split.folds
+    earlier = {split.patients[slide].casefold(): roles for slide, roles in split.roles.items()}
+    dealer, placed, new = _Dealer(split.folds), [], []
+    for group in groups:
+        known = [split.roles.get(row.slide) for row in group.rows] + [earlier.get(group.name.casefold())]
+        if group.rows[0].test:
+            placed.append((group, test))
+        elif roles := next((roles for roles in known if roles not in (None, test)), None):
+            placed.append((group, dealer.count(group, roles)))
+        else:
+            new.append(group)
+    new.sort(key=lambda group: (group.stratum, -len(group.rows), digest(split.shuffle, group.name)))
+    held = {group.name: dealer.hold_out(group) for group in new}
+    letters = dict.fromkeys(held, "")
+    for fold in range(split.folds):
+        for group in sorted(new, key=lambda group: digest(split.shuffle, fold, group.name)):
+            letters[group.name] += HELD_OUT if held[group.name] == fold else dealer.inner(group, fold)
+    return _with(split, placed + [(group, letters[group.name]) for group in new])
+
+
+def from_supplied(split: Split, folds: Sequence[SuppliedFold], groups: Sequence[Group]) -> Split:
+    """The user's folds. One without validation slides gives up some of its training patients."""
+    roles: dict[str, list[str]] = defaultdict(lambda: [UNUSED] * len(folds))
+    dealer = _Dealer(len(folds))
+    for number, fold in enumerate(folds):
+        for role, slides in ((TRAIN, fold.train), (VALIDATION, fold.validation), (HELD_OUT, fold.test)):
+            for slide in slides:
+                roles[slide][number] = role
+        for group in [] if fold.validation else sorted(groups, key=lambda group: digest(number, group.name)):
+            if training := [row.slide for row in group.rows if roles[row.slide][number] == TRAIN]:
+                role = dealer.inner(group, number)
+                for slide in training:
+                    roles[slide][number] = role
+    letters = {slide: "".join(parts) for slide, parts in roles.items() if set(parts) != {UNUSED}}
+    return replace(split, folds=len(folds), supplied=True, roles=letters, patients={slide: slide for slide in letters})
+
+
+def check(split: Split, groups: Sequence[Group], classes: Sequence[str]) -> None:
+    """Refuse a split that leaks, or in which some fold could not learn some class."""
+    for fold in range(split.folds):
+        parts = {group: {split.roles[row.slide][fold] for row in group.rows} - {UNUSED} for group in groups}
+        if torn := [group.name for group, roles in parts.items() if len(roles) > 1]:
+            raise LeakError(
+                f"fold {fold} puts patients {some(torn)} in more than one of train, val and test",
+                "keep each patient in one, or drop --splits for folds grouped by patient",
+            )
+        if tested := [g.name for g, roles in parts.items() if g.rows[0].test and roles - {HELD_OUT}]:
+            raise LeakError(f"fold {fold} trains on {some(tested)}, whose split is test", "correct one of the tables")
+        trained = {row.label for group in groups for row in group.rows if split.roles[row.slide][fold] == TRAIN}
+        if absent := [name for name in classes if name not in trained]:
+            raise UsageError(f"fold {fold} has no training slide of {some(absent)}", "add some, or pass --resplit")
+        if {HELD_OUT} not in parts.values():
+            raise UsageError(f"fold {fold} holds out none of these slides", "pass --resplit")
+
+
+def check_class_sizes(groups: Sequence[Group], classes: Sequence[str], folds: int) -> None:
+    for name in classes:
+        patients = [g.name for g in groups if not g.rows[0].test and any(row.label == name for row in g.rows)]
+        if len(patients) < folds:
+            raise UsageError(
+                f"class {name!r} has {len(patients)} patients to train on ({some(patients)}), too few for {folds} folds",
+                "add patients, merge or drop the class, or lower --folds",
+            )
+
+
+class _Dealer:
+    """Keeps each class evenly spread over the folds, and over each fold's training and validation sets."""
+
+    def __init__(self, folds: int) -> None:
+        self._folds = folds
+        self._slides: Counter[tuple[str | None, int]] = Counter()
+        self._inner: Counter[tuple[str, int, str]] = Counter()
+
+    def count(self, group: Group, roles: str) -> str:
+        self._hold(group, roles.index(HELD_OUT))
+        self._inner.update((group.stratum, fold, role) for fold, role in enumerate(roles))
+        return roles
+
+    def hold_out(self, group: Group) -> int:
+        fold = min(range(self._folds), key=lambda f: (self._slides[group.stratum, f], self._slides[None, f]))
+        self._hold(group, fold)
+        return fold
+
+    def _hold(self, group: Group, fold: int) -> None:
+        self._slides.update({(group.stratum, fold): len(group.rows), (None, fold): len(group.rows)})
+
+    def inner(self, group: Group, fold: int) -> str:
+        """A class's first patient trains, its second validates, and so on up to the share."""
+        trains, validates = (self._inner[group.stratum, fold, role] for role in (TRAIN, VALIDATION))
+        role = VALIDATION if validates < _VALIDATION_SHARE * (trains + validates) else TRAIN
+        self._inner[group.stratum, fold, role] += 1
+        return role
+
+
+def _with(split: Split, placed: Sequence[tuple[Group, str]]) -> Split:
+    roles = {row.slide: letters for group, letters in placed for row in group.rows}
+    patients = {row.slide: group.name for group, _ in placed for row in group.rows}
+    return replace(split, roles=split.roles | roles, patients=split.patients | patients)

@@ -1,0 +1,39 @@
+"""An aggregator together with the standardisation that it was trained under."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wsimil.models.aggregators.base import BagOutput, Bags, Shape
+from wsimil.models.aggregators.registry import AGGREGATORS
+
+
+class Standardizer(nn.Module):
+    """z = (x - mean) * scale, less z V V^T, which damps the `rank` directions in V. It starts as the identity."""
+
+    def __init__(self, dim: int, rank: int) -> None:
+        super().__init__()
+        self.mean, self.scale = nn.Buffer(torch.zeros(dim)), nn.Buffer(torch.ones(dim))
+        self.directions = nn.Buffer(torch.zeros(dim, min(rank, dim)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        tiles = (features - self.mean).mul_(self.scale).flatten(0, -2)
+        if self.directions.shape[1]:
+            tiles = torch.addmm(tiles, tiles @ self.directions, self.directions.T, alpha=-1)
+        return tiles.view(features.shape)
+
+
+class Classifier(nn.Module):
+    def __init__(self, architecture: str, shape: Shape, options: Mapping[str, Any], whiten: int) -> None:
+        super().__init__()
+        self.standardizer = Standardizer(shape.dim, whiten)
+        self.aggregator = AGGREGATORS[architecture](shape, **options)
+
+    def forward(self, bags: Bags, targets: Tensor | None = None, shift: float = 0.0) -> BagOutput:
+        """`shift` is the deviation of one random offset per bag, as another stain or scanner would add."""
+        features = self.standardizer(bags.features)
+        if shift:
+            features += shift * torch.randn_like(features[:, :1])
+        return self.aggregator(bags._replace(features=features), targets)

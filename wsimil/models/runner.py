@@ -1,0 +1,89 @@
+"""Running an encoder fast: resizing on its device, 16-bit weights, and compiling where the job repays it."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wsimil.models.device import reduced_precision
+from wsimil.models.encoder import Encoder
+from wsimil.progress import log
+
+MIN_COSINE = 0.999
+_PROBE_TILES = 4
+_COMPILE_TILES = 150_000
+
+
+class Runner:
+    """Encodes batches with a private copy of `encoder`.
+
+    16-bit weights are kept only if the first tiles stay at cosine 0.999 to float32.
+    """
+
+    def __init__(self, encoder: Encoder, device: torch.device, batch_size: int | None = None) -> None:
+        self.device, self.spec = device, encoder.spec
+        self.on_gpu = device.type == "cuda"
+        self.batch_size = batch_size or (256 if self.on_gpu else 8)
+        self.precision: torch.dtype | None = None  # settled by the first batch
+        self.expected_tiles = 0
+        self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._compiled: Callable[[Tensor], Tensor] | None = None
+        self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
+
+    def prepare(self, pixels: Tensor, size_px: int) -> Tensor:
+        """From tiles as read [N, S, S, 3] to the encoder's input [N, 3, P, P] on the device, both uint8."""
+        if self._uploads is not None:
+            with torch.cuda.stream(self._uploads):
+                pixels = pixels.to(self.device, non_blocking=True)
+            torch.cuda.current_stream().wait_stream(self._uploads)
+            pixels.record_stream(torch.cuda.current_stream())
+        tiles = pixels.permute(0, 3, 1, 2)
+        if size_px < self.spec.input_px:  # or a 40x scan would show more detail than a 20x one
+            tiles = resize(tiles, size_px, self.spec.interpolation)
+        return resize(tiles, self.spec.input_px, self.spec.interpolation)
+
+    @torch.no_grad()
+    def __call__(self, tiles: Tensor) -> Tensor:
+        """Features [N, D] in float16, on the device, for at most `batch_size` prepared tiles."""
+        if self.precision is None:
+            self._settle_precision(tiles[:_PROBE_TILES])
+        if self.on_gpu and self.expected_tiles >= _COMPILE_TILES:
+            return self._run_compiled(tiles).half()
+        return self._encoder(tiles).half()
+
+    def _settle_precision(self, tiles: Tensor) -> None:
+        self.precision = torch.float32
+        if (reduced := reduced_precision(self.device)) is None:
+            return
+        candidate = copy.deepcopy(self._encoder)
+        candidate.network.to(reduced)
+        cosine = F.cosine_similarity(candidate(tiles).float(), self._encoder(tiles)).min().item()
+        if cosine >= MIN_COSINE:
+            self._encoder, self.precision = candidate, reduced
+        else:
+            log.info("Using float32: in 16 bits this encoder's features have cosine %.4f to it", cosine)
+
+    def _run_compiled(self, tiles: Tensor) -> Tensor:
+        batch = tiles.new_zeros(self.batch_size, *tiles.shape[2:], 3).permute(0, 3, 1, 2)  # one shape, one compilation
+        batch[: len(tiles)] = tiles
+        if self._compiled is None:
+            log.info("Compiling the encoder, which a job of this size repays")
+            self._compiled = torch.compile(self._encoder, dynamic=False)
+            try:
+                self._compiled(batch)
+            except torch._dynamo.exc.TorchDynamoException as error:  # typically a node with no C compiler
+                log.warning("Running uncompiled: %s", str(error).strip().partition("\n")[0])
+                self._compiled = self._encoder
+        return self._compiled(batch)[: len(tiles)]
+
+
+def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:
+    """Resize uint8 tiles [N, 3, S, S] as Pillow does, within rounding."""
+    if tiles.shape[-1] == side:
+        return tiles
+    if tiles.device.type == "cpu":
+        return F.interpolate(tiles, (side, side), mode=interpolation, antialias=True)
+    resized = F.interpolate(tiles.float(), (side, side), mode=interpolation, antialias=True)
+    return resized.round_().clamp_(0, 255).byte()

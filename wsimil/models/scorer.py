@@ -1,0 +1,44 @@
+"""The tile scorer: a linear head on embeddings, whose class logits rank a bag's tiles without its label."""
+
+import torch
+from torch import Tensor, nn
+
+from wsimil.models.aggregators.base import suspicion
+
+_ROWS_AT_ONCE = 1024  # keeps the float32 copy in the processor's cache
+
+
+def project(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Logits [N, C] in float32 for float16 `features` [N, D]."""
+    parts = [features] if features.is_cuda else features.split(_ROWS_AT_ONCE)
+    return torch.cat([torch.addmm(bias, part.float(), weight.T) for part in parts])
+
+
+class Scorer(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor, has_normal: bool) -> None:
+        super().__init__()
+        self.weight, self.bias, self.has_normal = nn.Buffer(weight), nn.Buffer(bias), has_normal
+
+    def forward(self, features: Tensor) -> Tensor:
+        return project(features, self.weight, self.bias)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """Each tile's log-odds of being abnormal or, with no normal class, of its likeliest class."""
+        return suspicion(self(features), self.has_normal)
+
+
+def support(logits: Tensor, label: int, has_normal: bool) -> Tensor:
+    """How much there is to learn from each tile of a training bag: its odds for `label`, or against a normal one."""
+    if has_normal and label == 0:
+        return suspicion(logits, has_normal)
+    return logits[:, label] - (logits[:, 0] if has_normal else logits.logsumexp(1))
+
+
+def pooled_tiles(has_normal: bool) -> int:
+    """How many of a bag's best tiles speak for it: one lesion tile is enough, but a subtype is in all (0)."""
+    return 1 if has_normal else 0
+
+
+def most_suspicious(logits: Tensor, top: int, has_normal: bool) -> Tensor:
+    """The rows of `logits` [N, C] for the `top` highest-ranked tiles, or for all if `top` is 0."""
+    return logits[suspicion(logits, has_normal).topk(min(top, len(logits))).indices] if top else logits

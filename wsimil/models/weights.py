@@ -1,0 +1,48 @@
+"""Weights on disk and their identity. Nothing is pickled."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor
+
+from wsimil.errors import StoreError
+from wsimil.store.atomic import write_bytes
+
+State = Mapping[str, Tensor]
+
+
+def weights_hash(state: State) -> str:
+    digest = xxhash.xxh3_128()
+    for name in sorted(state):
+        digest.update(name.encode())
+        digest.update(state[name].detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def snapshot(module: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
+
+
+def nest(prefix: str, state: State) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
+
+
+def under(prefix: str, state: State) -> dict[str, Tensor]:
+    """The inverse of `nest`."""
+    return {name.removeprefix(f"{prefix}."): tensor for name, tensor in state.items() if name.startswith(f"{prefix}.")}
+
+
+def save_weights(state: State, path: Path, scratch: Path | None = None) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    write_bytes(path, safetensors.torch.save(tensors), scratch)
+
+
+def load_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise StoreError(f"cannot read {path} ({error})", "copy it again, or train again with --force") from None

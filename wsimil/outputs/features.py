@@ -1,0 +1,53 @@
+"""Embeddings in other tools' layouts."""
+
+from pathlib import Path
+
+from wsimil.cohort.roster import choose_features, encoder_name
+from wsimil.errors import UsageError
+from wsimil.progress import meter
+from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, slide_files
+from wsimil.store.foreign import LAYOUTS, ForeignBag, write_bag
+from wsimil.store.keys import Method
+from wsimil.store.slide_file import SlideFile
+from wsimil.store.workspace import PathLike, Workspace
+
+
+def export_features(
+    files: Paths | None = None,
+    *,
+    output: PathLike,
+    layout: str = "trident",
+    features: str | None = None,
+    store: PathLike | None = None,
+    on_done: OnDone = None,
+) -> Outcome:
+    """Write the latest embeddings of slide `files` (default: the whole workspace) as `layout`'s tool would."""
+    if layout not in LAYOUTS:
+        raise UsageError(f"there is no layout {layout!r}", f"choose from {', '.join(LAYOUTS)}")
+    tally, opened = Tally("export", on_done, record=False), []
+    for path in slide_files(files, store):
+        with tally.attempt(Workspace.holding(path), path.stem):
+            opened.append(SlideFile.open(path))
+    method = choose_features(opened, features)
+    with meter("Exporting", "slides", len(opened)) as progress:
+        for file in opened:
+            with tally.attempt(Workspace.holding(file.path), file.slide):
+                file.source_path()  # a replaced slide's features are not exported as its own
+                size = (file.source.width, file.source.height) if file.source else None
+                for written in write_bag(layout, Path(output), file.slide, _as_foreign(file, method), size):
+                    tally.done(written)
+            progress.advance()
+    return tally.outcome
+
+
+def _as_foreign(file: SlideFile, method: Method) -> ForeignBag:
+    result = file.require(method)
+    tiles = file.tiles_of(result)
+    if method.imported:
+        geometry = {name: tiles.details[name] for name in ("side", "size_px", "tile_um", "mpp", "in_microns")}
+    else:
+        size_px, mpp = (tiles.method.settings[name] for name in ("size_px", "mpp"))
+        geometry = {"side": tiles.details["side"], "size_px": size_px, "tile_um": size_px * mpp, "mpp": tiles.mpp}
+    coords = file.read(tiles, "coords") if tiles.details.get("has_coords", True) else None
+    name = Path(encoder_name(method)).stem if method.notes.get("local") else encoder_name(method)
+    return ForeignBag(file.read(result, "features"), coords, encoder=name, **geometry)

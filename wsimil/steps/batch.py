@@ -1,0 +1,67 @@
+"""What the per-slide steps share: their inputs, and an outcome in which one bad slide stops no other."""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wsimil.errors import SlideError, UsageError
+from wsimil.progress import log
+from wsimil.store.workspace import PathLike, Workspace
+
+Paths = PathLike | Iterable[PathLike]
+OnDone = Callable[[Path], None] | None
+
+
+@dataclass
+class Outcome:
+    """The files that a step left current, and its failures by slide id."""
+
+    done: list[Path] = field(default_factory=list)
+    failed: dict[str, SlideError] = field(default_factory=dict)
+
+
+class Tally:
+    """Builds a step's `Outcome`, from any thread, and keeps its failures visible in the workspace."""
+
+    def __init__(self, step: str, on_done: OnDone, record: bool = True) -> None:
+        self.outcome = Outcome()
+        self._step, self._on_done, self._record, self._lock = step, on_done, record, threading.Lock()
+
+    def done(self, path: Path) -> None:
+        with self._lock:
+            self.outcome.done.append(path)
+            if self._on_done:
+                self._on_done(path)
+
+    @contextmanager
+    def attempt(self, workspace: Workspace, slide: str) -> Iterator[None]:
+        try:
+            yield
+        except SlideError as error:
+            log.error("%s: %s", slide, error)
+            self.outcome.failed[slide] = error
+            if self._record:
+                workspace.record_failure(slide, self._step, error)
+        else:
+            if self._record and slide not in self.outcome.failed:
+                workspace.clear_failure(slide, self._step)
+
+
+def as_paths(paths: Paths) -> Iterable[Path]:
+    """One path or a collection becomes a list. An iterator, whose paths may still be arriving, stays one."""
+    if isinstance(paths, str | os.PathLike):
+        return [Path(paths)]
+    return [Path(path) for path in paths] if isinstance(paths, Collection) else map(Path, paths)
+
+
+def slide_files(files: Paths | None, store: PathLike | None) -> Iterable[Path]:
+    """The slide files that were named, or else all of the workspace's."""
+    if files is not None:
+        return as_paths(files)
+    workspace = Workspace.at(store)
+    if not (paths := workspace.slide_paths()):
+        raise UsageError(f"{workspace.root} holds no slides", "run wsimil tile or wsimil import first, or pass --store")
+    return paths

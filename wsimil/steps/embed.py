@@ -1,0 +1,135 @@
+"""`embed`: one feature vector for each tile."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from wsimil.errors import SlideError, UsageError
+from wsimil.machine import cores
+from wsimil.models.device import pick_device
+from wsimil.models.encoder import Encoder, load_encoder, recorded_encoder
+from wsimil.models.runner import Runner
+from wsimil.progress import Meter, log, meter
+from wsimil.specs import DEFAULT_ENCODER
+from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, slide_files
+from wsimil.store.keys import Method
+from wsimil.store.slide_file import Result, SlideFile
+from wsimil.store.workspace import PathLike, Workspace
+from wsimil.store.writer import commit
+from wsimil.training.pixels import Job, encode
+
+_UNWRITTEN = 16  # slides that may wait for a slow disk
+
+
+def embed(
+    files: Paths | None = None,
+    *,
+    store: PathLike | None = None,
+    encoder: str = DEFAULT_ENCODER,
+    weights: PathLike | None = None,
+    device: str = "auto",
+    batch_size: int | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    on_done: OnDone = None,
+) -> Outcome:
+    """Embed the latest tiles of slide `files` (default: the whole workspace), skipping those that are current.
+
+    `encoder` is a timm name, a hub id, or a local checkpoint in timm's layout. `weights` is a bare
+    checkpoint for the architecture that `encoder` names.
+    """
+    chosen, paths = pick_device(device), slide_files(files, store)
+    model = load_encoder(encoder, Path(weights) if weights else None)
+    tally = Tally("embed", on_done)
+    Embedder(model, Runner(model, chosen, batch_size), tally, workers, force).run(paths)
+    if not tally.outcome.done and not tally.outcome.failed:
+        raise UsageError("no slide files were given", "check the step before this one")
+    log.info("%d slides are embedded with %s", len(tally.outcome.done), model.name)
+    return tally.outcome
+
+
+def latest_tiles(file: SlideFile) -> Result:
+    if (tiles := file.latest("tiles", imported=False)) is None:
+        raise SlideError(f"{file.slide} has not been tiled", "run wsimil tile on the slide")
+    return tiles
+
+
+class Embedder:
+    """Brings slide files' embeddings up to date. With `promote`, they become each slide's latest."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        runner: Runner,
+        tally: Tally,
+        workers: int | None = None,
+        force: bool = False,
+        promote: bool = True,
+        tiles_of: Callable[[SlideFile], Result] = latest_tiles,
+    ) -> None:
+        self.encoder, self.runner, self.tally, self.workers = encoder, runner, tally, workers or cores()
+        self.force, self.promote, self.tiles_of = force, promote, tiles_of
+
+    @classmethod
+    def replaying(cls, method: Method, folder: Path, device: torch.device, tally: Tally, workers: int | None) -> Self:
+        """An embedder that adds the results of `method` beside the latest. `folder` holds local encoders."""
+        encoder, tiles = recorded_encoder(method, folder), method.parent
+        assert tiles
+        return cls(encoder, Runner(encoder, device), tally, workers, promote=False, tiles_of=lambda f: f.require(tiles))
+
+    def run(self, paths: Iterable[Path]) -> None:
+        with meter("Embedding", "tiles") as progress:
+            jobs = self._jobs(paths, progress)
+            encoded = encode(list(jobs) if isinstance(paths, list) else jobs, self.runner, self.workers, progress)
+            with ThreadPoolExecutor(1) as writer:
+                writing: deque[Future[None]] = deque()
+                for job in encoded:
+                    writing.append(writer.submit(self._write, job))
+                    while writing and (writing[0].done() or len(writing) > _UNWRITTEN):
+                        writing.popleft().result()
+                for write in writing:
+                    write.result()
+
+    def _jobs(self, paths: Iterable[Path], progress: Meter) -> Iterator[Job]:
+        seen: set[Path] = set()
+        for path in paths:
+            if path in seen:
+                continue
+            seen.add(path)
+            job = None
+            with self.tally.attempt(Workspace.holding(path), path.stem):
+                file = SlideFile.open(path)
+                tiles = self.tiles_of(file)
+                file.source_path()  # a replaced slide is never current
+                if self.force or not (features := file.find(self.encoder.method(tiles.method))):
+                    job = Job(file, tiles)
+                else:
+                    self.tally.done(commit(file, latest=[features] if self.promote else []).path)
+            if job:
+                progress.expect(job.count)
+                self.runner.expected_tiles += job.count
+                yield job
+
+    def _keep_encoder(self, workspace: Workspace) -> None:
+        if self.promote:
+            with workspace.lock("encoders"):
+                self.encoder.keep(workspace.encoders, workspace.scratch)
+
+    def _write(self, job: Job) -> None:
+        with self.tally.attempt(Workspace.holding(job.file.path), job.file.slide):
+            features = job.output().numpy()
+            result = job.tiles.child(
+                self.encoder.method(job.tiles.method),
+                dim=features.shape[1],
+                device=self.runner.device.type,
+                precision=str(self.runner.precision).removeprefix("torch."),
+                batch_size=self.runner.batch_size,
+                reader="direct" if job.direct else "openslide",
+            )
+            self._keep_encoder(Workspace.holding(job.file.path))
+            commit(job.file, [(result, {"features": features})], [result] if self.promote else [])
+            self.tally.done(job.file.path)

@@ -1,0 +1,162 @@
+"""`evaluate`: metrics with intervals, their spread over runs, and paired comparisons."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from wsimil.cohort.exposure import overlaps
+from wsimil.cohort.predictions import Floats, Sheet, load_predictions, sheets
+from wsimil.errors import UsageError, some
+from wsimil.progress import log
+from wsimil.stats import comparisons
+from wsimil.stats.intervals import Estimate, bootstrap
+from wsimil.stats.metrics import measure
+from wsimil.steps.batch import Paths, as_paths
+from wsimil.store.model_folder import Recipe, find_model
+from wsimil.store.rows import Row
+from wsimil.store.workspace import PathLike, Workspace
+
+TTest = Literal["paired", "one-sided", "welch"]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Three tables, which `docs/evaluation.md` describes."""
+
+    metrics: list[Row]
+    runs: list[Row]
+    comparisons: list[Row]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One model's sheets, and how well its tile scores find lesions, by split."""
+
+    name: str
+    recipe: Recipe
+    sheets: dict[str, Sheet]
+    tile_auc: dict[str, Estimate]
+
+
+def evaluate(
+    models: Paths | None = None,
+    *,
+    store: PathLike | None = None,
+    labels: PathLike | None = None,
+    target: str | None = None,
+    slides: Paths | None = None,
+    slide_mpp: float | PathLike | None = None,
+    annotations: PathLike | None = None,
+    t_test: TTest = "paired",
+    allow_missing: bool = False,
+    device: str = "auto",
+    workers: int | None = None,
+) -> Evaluation:
+    """Evaluate `models` (names or folders; default the latest), and compare the first with each of the others.
+
+    They are judged on their own held-out slides or, given `labels`, on an external cohort: `slides`, by default
+    the workspace's. With `annotations`, tile scores are judged against lesion outlines too.
+    """
+    workspace = Workspace.at(store)
+    folders = [find_model(model, workspace) for model in ([None] if models is None else as_paths(models))]
+    if not folders or (not labels and (slides or target)):
+        raise UsageError("an external cohort needs --labels" if folders else "no models were given", "see --help")
+    unique_names = len({folder.resolve().name for folder in folders}) == len(folders)
+    judged = []
+    for folder in folders:
+        name, recipe = folder.resolve().name if unique_names else str(folder), Recipe.load(folder / "recipe.json")
+        outlines = Path(annotations) if annotations else None
+        if labels:
+            from wsimil.steps.external import External  # these two load torch, which stored predictions do not need
+
+            cohort = External(Path(labels), target, slides, slide_mpp, allow_missing)
+            predictions, tile_auc = cohort.judge(folder, workspace, outlines, device, workers)
+        else:
+            predictions, tile_auc = load_predictions(folder, recipe), {}
+            if outlines:
+                from wsimil.steps.tile_scores import held_out_tile_auc
+
+                tile_auc = held_out_tile_auc(folder, workspace, outlines, device)
+        for note in overlaps(recipe, {each.seen.slide: each.seen for each in predictions}.values()):
+            log.warning("%s: %s", name, note)
+        judged.append(Judged(name, recipe, sheets(recipe, predictions), tile_auc))
+    return Evaluation(
+        [row for model in judged for row in _metrics(model)],
+        [row for model in judged for row in _runs(model)],
+        _compare(judged[0], judged[1:], t_test),
+    )
+
+
+def _metrics(model: Judged) -> Iterator[Row]:
+    for split, sheet in model.sheets.items():
+        estimates = bootstrap(sheet.labels, sheet.by_seed, sheet.groups)
+        if split in model.tile_auc:
+            estimates["tile_auc"] = model.tile_auc[split]
+        for metric, estimate in estimates.items():
+            yield {"model": model.name, "split": split, "metric": metric, **estimate._asdict()}
+
+
+def _per_run(sheet: Sheet) -> dict[str, Floats]:
+    """Each metric, [folds, seeds]."""
+    runs = [[measure(*run) for run in fold] for fold in sheet.runs()]
+    return {metric: np.array([[run[metric] for run in fold] for fold in runs]) for metric in runs[0][0]}
+
+
+def _deviation(values: Floats) -> float:
+    return float(values.std(ddof=1)) if len(values) > 1 else float("nan")
+
+
+def _runs(model: Judged) -> Iterator[Row]:
+    for split, sheet in model.sheets.items():
+        for metric, values in _per_run(sheet).items():
+            defined = values[~np.isnan(values).any(1)]  # a fold that holds out one class has no AUC
+            spread = (defined.mean(), _deviation(defined.mean(1)), _deviation(defined.mean(0))) if len(defined) else ()
+            mean, sd_folds, sd_seeds = map(float, spread or [np.nan] * 3)
+            yield {"model": model.name, "split": split, "metric": metric, "mean": mean} | {
+                "sd_folds": sd_folds,
+                "sd_seeds": sd_seeds,
+                "folds": len(defined),
+                "seeds": values.shape[1],
+            }
+
+
+def _compare(first: Judged, others: Sequence[Judged], kind: TTest) -> list[Row]:
+    rows = [row for other in others for split in first.sheets for row in _pair(first, other, split, kind)]
+    families: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        families[row["split"], row["metric"]].append(row)
+    for family in families.values():
+        for column in ("p", "t_p"):
+            for row, adjusted in zip(family, comparisons.holm([row[column] for row in family]), strict=True):
+                row[f"{column}_holm"] = adjusted
+    return rows
+
+
+def _pair(first: Judged, second: Judged, split: str, kind: TTest) -> Iterator[Row]:
+    ours, theirs = first.sheets[split], second.sheets.get(split)
+    same_task = first.recipe.classes == second.recipe.classes
+    if not (theirs and same_task and ours.names == theirs.names and np.array_equal(ours.labels, theirs.labels)):
+        odd = sorted(set(ours.names) ^ set(theirs.names if theirs else ()))
+        why = f"only one judged {some(odd)}" if odd else "their labels differ"
+        log.warning("%s and %s are not compared on %s: %s", first.name, second.name, split, why)
+        return
+    same_folds = np.array_equal(*(np.isnan(sheet.probabilities[0]) for sheet in (ours, theirs)))
+    runs = [_per_run(sheet) for sheet in (ours, theirs)]
+    for metric, found in comparisons.paired_bootstrap(ours.labels, ours.by_seed, theirs.by_seed, ours.groups).items():
+        # Seeds on one fold are not independent of each other, so they are the runs only when there is one fold.
+        samples = [each[metric].mean(1) if len(each[metric]) > 1 else each[metric][0] for each in runs]
+        t, t_p = comparisons.t_test(samples[0], samples[1], kind) if same_folds or kind == "welch" else (np.nan, np.nan)
+        yield {"model": first.name, "versus": second.name, "split": split, "metric": metric} | {
+            "difference": found.value,
+            "low": found.low,
+            "high": found.high,
+            "p": found.p,
+            "p_holm": None,
+            "t": t,
+            "t_p": t_p,
+            "t_p_holm": None,
+        }

@@ -1,0 +1,149 @@
+"""Models on stored embeddings: the aggregators, and a scorer by itself."""
+
+from pathlib import Path
+
+import numpy as np
+
+from wsimil.cohort.cohort import Cohort, form_cohort
+from wsimil.cohort.roster import choose_features, encoder_name
+from wsimil.cohort.selection import Selection
+from wsimil.cohort.split import TRAIN, VALIDATION
+from wsimil.errors import UsageError, some
+from wsimil.models.aggregators.base import Shape
+from wsimil.models.aggregators.registry import AGGREGATORS, resolve_settings
+from wsimil.models.classifier import Classifier
+from wsimil.models.scorer import pooled_tiles
+from wsimil.models.weights import State, nest
+from wsimil.progress import log, meter
+from wsimil.specs import PoolSpec
+from wsimil.steps.fitting.plan import Plan, Request
+from wsimil.steps.fitting.start import read_start
+from wsimil.steps.select import load_scorer
+from wsimil.store.keys import Method
+from wsimil.store.model_folder import Member
+from wsimil.store.rows import defined
+from wsimil.store.slide_file import SlideFile
+from wsimil.training.feed import BagSource, Tiles
+from wsimil.training.loop import Examples, seeded, train
+from wsimil.training.standardize import fit_standardizer
+
+FINETUNED = "finetuned"
+
+
+def _cohort_and_features(request: Request, selects: bool) -> tuple[Cohort, list[Method], Selection | None]:
+    """The cohort, the embeddings that each fold reads, and the selection if one is wanted."""
+    roster, name = request.roster, request.cohort_options.get("features")
+    if not selects and name != FINETUNED:
+        features = choose_features(roster.files.values(), name)
+        cohort = form_cohort(roster, features, request.cohort_options)
+        return cohort, [features] * cohort.folds, None
+    selection = Selection.latest(roster.workspace, roster.labels.target)
+    if name == FINETUNED and not selection.finetuned:
+        raise UsageError("the latest selection has no extractors of its own", "run wsimil select --finetune")
+    chosen = selection.basis if name == FINETUNED else choose_features(roster.files.values(), name)
+    cohort = form_cohort(roster, chosen, request.cohort_options)
+    if name is None and chosen != selection.basis:
+        raise UsageError(
+            f"the latest features are {encoder_name(chosen)}'s ({chosen.id}), but tiles were selected on others",
+            f"run wsimil select again, or pass --features {chosen.id} to pair them, or --features {selection.basis.id}",
+        )
+    selection.require_current(cohort)
+    if name in (None, FINETUNED):
+        return cohort, selection.scored, selection if selects else None
+    if other := [file.slide for file in cohort.files if not same_tiles(file, chosen, selection.basis)]:
+        raise UsageError(f"the scorers ranked other tiles than {name} describes in {some(other)}", "run wsimil select")
+    return cohort, [chosen] * cohort.folds, selection
+
+
+def same_tiles(file: SlideFile, first: Method, second: Method) -> bool:
+    ours, theirs = (file.tiles_of(file.require(method)) for method in (first, second))
+    if ours == theirs:
+        return True
+    placed = all(tiles.details.get("has_coords", True) for tiles in (ours, theirs))
+    return placed and np.array_equal(file.read(ours, "coords"), file.read(theirs, "coords"))
+
+
+class ScorerPlan(Plan):
+    """The mean probability of a bag's best tiles under `select`'s scorers. Nothing more is trained."""
+
+    def __init__(self, request: Request) -> None:
+        request.accept("selected")
+        top = PoolSpec.under(request.recipe, request.settings).top
+        self.cohort, _, selection = _cohort_and_features(request, selects=True)
+        assert selection and selection.basis.parent
+        self._selection, self.tiles, self.training = selection, selection.basis.parent, {}
+        self.options = {"top": pooled_tiles(self.cohort.has_normal) if top is None else top}
+        self.inputs = [selection.scores.id]
+
+    def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
+        scorer = load_scorer(self.cohort, self._selection.scorers, fold)
+        return Member(seed=seed, fold=fold, scored=self._selection.scored[fold]), nest("scorer", scorer.state_dict())
+
+
+class AggregatorPlan(Plan):
+    def __init__(self, request: Request) -> None:
+        request.accept("selected", "init")
+        self._name, self._device = request.architecture, request.device
+        paper, selects = request.recipe == "paper", request.selected or AGGREGATORS[self._name].uses_selection
+        self._spec, self.options = resolve_settings(self._name, paper, request.settings)
+        self.cohort, self._features, self._selection = _cohort_and_features(request, selects)
+        self.selection = self._selection.spec if self._selection else None
+        self._dim = self.cohort.files[0].require(self._features[0]).details["dim"]
+        self._start = read_start(request.init, self._name, self.cohort, self._features) if request.init else None
+        if self._start:
+            self._spec, self.options = resolve_settings(self._name, paper, {**self._start.options, **request.settings})
+            self.ancestors = self._start.ancestors
+        assert self._features[0].parent
+        self.tiles, self.training = self._features[0].parent, self._spec.model_dump()
+        self.inputs = [
+            [method.id for method in self._features],
+            self.cohort.inputs(self._features[0]),
+            self._selection and self._selection.scores.id,
+            self._start and self._start.hashes,
+        ]
+        self._whole: tuple[Method, BagSource] | None = None
+        log.info("Features: %s, %d wide", encoder_name(self._features[0]).replace("fold 0", "each fold"), self._dim)
+
+    def _source(self, fold: int) -> BagSource:
+        if self._whole is None or self._whole[0] != self._features[fold]:
+            self._whole = None  # frees the last fold's bags before memory is measured
+            self._whole = self._features[fold], BagSource.of(self.cohort, self._features[fold], self._device)
+        return self._whole[1]
+
+    def _selected(self, fold: int, selection: Selection) -> BagSource:
+        def select(index: int, tiles: Tiles) -> Tiles:
+            bag = self.cohort.bags[index]
+            scores = [file.read(file.require(selection.scores), "scores")[fold] for file in bag.files]
+            return tiles.select(np.concatenate(scores), selection.spec, bag.name)
+
+        return self._source(fold).map(select)
+
+    def _examples(self, fold: int, role: str) -> Examples:
+        members = self.cohort.members(fold, role)
+        return Examples(members, [self.cohort.bags[index].label for index in members])
+
+    def _build(self, fold: int, training: Examples) -> Classifier:
+        cohort, spec = self.cohort, self._spec
+        shape = Shape(self._dim, len(cohort.classes), cohort.has_normal, self.selection and 2 * self.selection.k)
+        if self._start:
+            return self._start.build(fold, shape, self.options).to(self._device)
+        whiten = spec.whiten if spec.standardize and cohort.has_normal else 0
+        model = Classifier(self._name, shape, self.options, whiten).to(self._device)
+        if spec.standardize:
+            normal = [index for index, label in zip(*training, strict=True) if label == 0]
+            fit_standardizer(model.standardizer, self._source(fold), training.members, normal)
+        return model
+
+    def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
+        selection, training = self._selection, self._examples(fold, TRAIN)
+        source = self._selected(fold, selection) if selection else self._source(fold)
+        with seeded(seed, fold), meter(f"Fold {fold}, seed {seed}", "epochs", self._spec.epochs) as progress:
+            model = self._build(fold, training)
+            history = train(model, source, training, self._examples(fold, VALIDATION), self._spec, progress)
+        state = nest("classifier", model.state_dict())
+        if selection:
+            state |= nest("scorer", load_scorer(self.cohort, selection.scorers, fold).state_dict())
+        scored = selection.scored[fold] if selection else None
+        return Member(
+            seed=seed, fold=fold, features=self._features[fold], scored=scored, history=defined(history)
+        ), state

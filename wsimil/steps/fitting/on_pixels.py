@@ -1,0 +1,95 @@
+"""The two baselines that are not MIL: a classifier of thumbnails, and one of annotated tiles."""
+
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.cohort.cohort import Cohort, form_cohort
+from wsimil.cohort.lesions import UNLABELLED, lesion_files, tile_labels
+from wsimil.cohort.roster import choose_tiles
+from wsimil.cohort.split import HELD_OUT, TRAIN
+from wsimil.errors import UsageError, some
+from wsimil.models.encoder import load_encoder
+from wsimil.models.weights import State, nest
+from wsimil.progress import log
+from wsimil.specs import DEFAULT_ENCODER, PixelSpec, SupervisedSpec
+from wsimil.steps.extractors import Extractors, with_embeddings
+from wsimil.steps.fitting.plan import Plan, Request
+from wsimil.steps.tile import with_whole_slide_tile
+from wsimil.store.keys import WHOLE_SLIDE, Method
+from wsimil.store.model_folder import Member
+from wsimil.training.lessons import LabelledLesson
+
+
+class _PixelPlan(Plan):
+    """An encoder and head trained on labelled `images`, whose probabilities are averaged over a bag's best."""
+
+    _labels: dict[str, NDArray[np.int64]]
+    _epoch_tiles: int | None = None
+
+    def __init__(self, request: Request, spec: PixelSpec, images: Method | None = None) -> None:
+        self._request, self._spec, self.training = request, spec, spec.model_dump()
+        self.tiles = choose_tiles(request.roster.files.values())
+        self.cohort = form_cohort(request.roster, self.tiles, request.cohort_options)
+        encoder = load_encoder(request.encoder or DEFAULT_ENCODER, Path(request.weights) if request.weights else None)
+        with (workspace := self.cohort.workspace).lock("encoders"):
+            encoder.keep(workspace.encoders, workspace.scratch)
+        self._images = images or self.tiles
+        self._start = encoder.method(self._images)
+        self.inputs = [self._start.id, self.cohort.inputs(self.tiles)]
+
+    def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
+        cohort, device, workers = self.cohort, self._request.device, self._request.workers
+        extractors = Extractors(cohort, self._start, self._images, self._spec, folder, device, workers)
+        method, head = extractors.train(
+            seed, fold, partial(LabelledLesson, labels=self._labels, most=self._epoch_tiles)
+        )
+        held_out = [cohort.bags[index] for index in cohort.members(fold, HELD_OUT)]
+        self.cohort = with_embeddings(cohort, held_out, method, device, workers)
+        return Member(seed=seed, fold=fold, scored=method), nest("scorer", head.state_dict())
+
+
+class ThumbnailPlan(_PixelPlan):
+    def __init__(self, request: Request) -> None:
+        request.accept("encoder", "weights")
+        super().__init__(request, PixelSpec.under(request.recipe, request.settings), WHOLE_SLIDE)
+        self.options = {"top": 0}
+        self.cohort = self.cohort.with_files(map(with_whole_slide_tile, self.cohort.files))
+        self._labels = {file.slide: np.array([bag.label]) for bag in self.cohort.bags for file in bag.files}
+
+
+class SupervisedPlan(_PixelPlan):
+    def __init__(self, request: Request) -> None:
+        request.accept("encoder", "weights", "annotations")
+        if request.annotations is None:
+            raise UsageError("fit supervised learns from lesion outlines", "pass their folder as --annotations")
+        spec = SupervisedSpec.under(request.recipe, request.settings)
+        super().__init__(request, spec)
+        self.options, self._epoch_tiles = {"top": spec.top}, spec.epoch_tiles
+        self._labels = _annotated(self.cohort, self.tiles, Path(request.annotations))
+        self.inputs.append([zlib.crc32(labels.tobytes()) for labels in self._labels.values()])
+
+
+def _annotated(cohort: Cohort, tiles: Method, folder: Path) -> dict[str, NDArray[np.int64]]:
+    outlines = lesion_files(folder, cohort.has_normal)
+    labels = {
+        file.slide: tile_labels(file, file.require(tiles), bag.label, outlines.get(file.slide))
+        for bag in cohort.bags
+        for file in bag.files
+    }
+    if bare := [slide for slide, each in labels.items() if (each == UNLABELLED).all()]:
+        log.warning(
+            "%d abnormal slides have no outlines, and are judged but not learned from: %s", len(bare), some(bare)
+        )
+    for fold in range(cohort.folds):
+        files = [file for index in cohort.members(fold, TRAIN) for file in cohort.bags[index].files]
+        present = set(np.concatenate([labels[file.slide] for file in files]).tolist())
+        if absent := [name for label, name in enumerate(cohort.classes) if label not in present]:
+            raise UsageError(
+                f"no training tile of fold {fold} is at least half {some(absent)}",
+                f"check that the files in {folder} are named after their slides and are in level-0 pixels",
+            )
+    return labels

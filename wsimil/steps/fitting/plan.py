@@ -1,0 +1,55 @@
+"""What `fit` is asked for, and what each kind of model must supply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wsimil.cohort.cohort import Cohort, CohortOptions
+from wsimil.cohort.roster import Roster
+from wsimil.errors import UsageError
+from wsimil.models.weights import State
+from wsimil.specs import RecipeName, SelectSpec
+from wsimil.store.keys import Method
+from wsimil.store.model_folder import Ancestor, Member
+from wsimil.store.workspace import PathLike
+
+
+@dataclass(frozen=True)
+class Request:
+    architecture: str
+    roster: Roster
+    cohort_options: CohortOptions
+    recipe: RecipeName
+    settings: Mapping[str, Any]
+    device: torch.device
+    workers: int
+    selected: bool
+    init: PathLike | None
+    annotations: PathLike | None
+    encoder: str | None
+    weights: PathLike | None
+
+    def accept(self, *names: str) -> None:
+        """Refuse the options, among those that only some models take, that would have no effect."""
+        for name in {"selected", "init", "annotations", "encoder", "weights"} - set(names):
+            if getattr(self, name):
+                raise UsageError(f"fit {self.architecture} does not take --{name}", "see wsimil fit --help")
+
+
+class Plan:
+    """One model, ready to train. `inputs` holds whatever else decides its weights."""
+
+    cohort: Cohort
+    tiles: Method
+    options: dict[str, Any]
+    training: dict[str, Any]
+    inputs: list[Any]
+    selection: SelectSpec | None = None
+    ancestors: tuple[Ancestor, ...] = ()
+
+    def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
+        """One member and its weights. `folder` may hold a checkpoint."""
+        raise NotImplementedError

@@ -1,0 +1,151 @@
+"""`import`: features that another tool made, as slide files."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from wsimil.errors import SlideError, UsageError
+from wsimil.machine import cores
+from wsimil.parallel import each
+from wsimil.progress import log, meter
+from wsimil.slides.names import slide_id
+from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
+from wsimil.steps.tile import Resolutions, SlideMpp
+from wsimil.store.foreign import ForeignBag, find_bags, read_bag
+from wsimil.store.keys import Method
+from wsimil.store.slide_file import Result, SlideFile
+from wsimil.store.workspace import PathLike, Workspace
+from wsimil.store.writer import commit
+
+_VOTERS = 9
+_READERS = 4
+
+
+class Origin(NamedTuple):
+    """What all of one import's files must agree on. None is what a file does not say."""
+
+    dim: int
+    encoder: str | None
+    size_px: int | None
+
+    @classmethod
+    def of(cls, bag: ForeignBag) -> "Origin":
+        return cls(bag.features.shape[1], bag.encoder, bag.size_px)
+
+    def differs(self, other: "Origin") -> bool:
+        return any(a != b for a, b in zip(self, other, strict=True) if None not in (a, b))
+
+    def __str__(self) -> str:
+        tiles = f" on {self.size_px} px tiles" if self.size_px else ""
+        return f"{self.dim} wide{f' from {self.encoder}' if self.encoder else ''}{tiles}"
+
+
+def import_features(
+    paths: Paths,
+    *,
+    encoder: str | None = None,
+    store: PathLike | None = None,
+    slide_mpp: SlideMpp = None,
+    workers: int | None = None,
+    force: bool = False,
+    on_done: OnDone = None,
+) -> Outcome:
+    """Import CLAM's, TRIDENT's or STAMP's feature files, or bare .pt and .npy bags, under the name `encoder`."""
+    files, resolutions = find_bags(as_paths(paths)), Resolutions.of(slide_mpp)
+    origin = _commonest(files)
+    if not (encoder := encoder or origin.encoder):
+        raise UsageError("these files do not say which encoder made them", "name it with --encoder")
+    tiles = Method("tiles", 1, {"imported": encoder})
+    notes = {"encoder": encoder, "origin": origin._asdict()}
+    importer = Importer(
+        Workspace.at(store), Method("embeddings", 1, {"dim": origin.dim}, tiles, notes), resolutions, force
+    )
+    tally = Tally("import", on_done)
+    with meter("Importing", "slides", len(files)) as progress:
+        for path, future in each(importer, files, workers or min(_READERS, cores())):
+            with tally.attempt(importer.workspace, slide_id(path.name)):
+                tally.done(future.result().path)
+            progress.advance()
+    log.info("%d slides have features from %s, %d wide", len(tally.outcome.done), encoder, origin.dim)
+    return tally.outcome
+
+
+def _commonest(files: Sequence[Path]) -> Origin:
+    """What most of a sample of the files are, so that the odd ones are the ones that get named."""
+    votes: Counter[Origin] = Counter()
+    for path in sorted(files, key=lambda path: xxhash.xxh32_intdigest(path.name)):
+        with suppress(SlideError):
+            votes[Origin.of(read_bag(path))] += 1
+        if votes.total() == _VOTERS:
+            break
+    return votes.most_common(1)[0][0] if votes else Origin.of(read_bag(files[0]))
+
+
+@dataclass(frozen=True)
+class Importer:
+    """Brings one feature file into the workspace, as a result of `method`."""
+
+    workspace: Workspace
+    method: Method
+    resolutions: Resolutions
+    force: bool = False
+
+    def __call__(self, path: Path) -> SlideFile:
+        file = self.workspace.slide_file(slide_id(path.name))
+        mpp = self.resolutions.by_slide.get(file.slide, self.resolutions.fallback)
+        stat, old = path.stat(), file.find(self.method)
+        place = {"file": str(path.absolute()), "file_bytes": stat.st_size, "file_mtime_ns": stat.st_mtime_ns}
+        if old and not self.force:
+            tiles = file.tiles_of(old)
+            if place.items() <= tiles.details.items() and mpp in (None, tiles.details["slide_mpp"]):
+                return commit(file, latest=[tiles, old])
+        bag = read_bag(path, mpp)
+        features = self._checked(path, bag)
+        identity = xxhash.xxh3_128_hexdigest(features.data)
+        if (
+            old
+            and not self.force
+            and identity != old.fingerprint
+            and (first := file.tiles_of(old).details["file"]) != place["file"]
+        ):
+            raise SlideError(
+                f"{file.slide} already has other features of this name, from {first}",
+                "give another --encoder name, or pass --force to replace them",
+            )
+        assert self.method.parent
+        tiles = Result(self.method.parent, identity, None, len(features), place | _geometry(bag) | {"slide_mpp": mpp})
+        embeddings = tiles.child(self.method, dim=features.shape[1])
+        return commit(file, [(tiles, _cells(bag)), (embeddings, {"features": features})], [tiles, embeddings])
+
+    def _checked(self, path: Path, bag: ForeignBag) -> NDArray[np.float16]:
+        expected = Origin(**self.method.notes["origin"])
+        if Origin.of(bag).differs(expected):
+            raise SlideError(
+                f"{path.name} has features {Origin.of(bag)}, where {self.method.notes['encoder']}'s are {expected}",
+                "keep each encoder's files apart",
+            )
+        if max(-bag.features.min(), bag.features.max()) > np.finfo(np.float16).max:
+            raise SlideError(f"{path.name} has values beyond 65,504, which float16 cannot hold", "scale them down")
+        return np.ascontiguousarray(bag.features, np.float16)
+
+
+def _geometry(bag: ForeignBag) -> dict[str, Any]:
+    known = {name: getattr(bag, name) for name in ("side", "size_px", "tile_um", "mpp", "in_microns")}
+    return known | {"has_coords": bag.coords is not None}
+
+
+def _cells(bag: ForeignBag) -> dict[str, NDArray[Any]]:
+    count = len(bag.features)
+    cells: dict[str, NDArray[Any]] = {"region": np.zeros(count, np.int32), "grid": np.zeros((count, 2), np.int32)}
+    if bag.coords is not None:
+        cells["coords"] = bag.coords
+        if bag.side:
+            cells["grid"] = np.rint(bag.coords / bag.side).astype(np.int32)
+    return cells

@@ -1,0 +1,142 @@
+"""`predict`: a model's verdict on slides, never from a fold that has seen them if another has not."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.cohort.exposure import Exposure
+from wsimil.cohort.labels import read_patients
+from wsimil.cohort.predictions import verdict
+from wsimil.cohort.split import identities
+from wsimil.errors import SlideError, some
+from wsimil.machine import cores
+from wsimil.models.device import pick_device
+from wsimil.progress import log, meter
+from wsimil.slides.names import slide_id, tcga_patient
+from wsimil.steps.batch import Paths, Tally
+from wsimil.steps.replay import Replay, gather_inputs
+from wsimil.steps.tile import Found, Resolutions, SlideMpp
+from wsimil.store.model_folder import Recipe, find_model
+from wsimil.store.rows import Row
+from wsimil.store.slide_file import SlideFile
+from wsimil.store.workspace import PathLike, Workspace
+from wsimil.training.ensemble import Ensemble
+
+_BAGS_AT_ONCE = 64  # bounds the scratch space
+
+
+@dataclass
+class Predictions:
+    """Rows of `slide`, `prediction`, `p_<class>`... and `seen`; and the failures by slide id."""
+
+    rows: list[Row] = field(default_factory=list)
+    failed: dict[str, SlideError] = field(default_factory=dict)
+
+
+class Verdict(NamedTuple):
+    """One bag, by each of the `members` that may judge it."""
+
+    files: list[SlideFile]
+    members: list[int]
+    probabilities: NDArray[np.float64]
+    seen: str
+
+
+def predict(
+    slides: Paths,
+    *,
+    model: PathLike | None = None,
+    store: PathLike | None = None,
+    labels: PathLike | None = None,
+    slide_mpp: SlideMpp = None,
+    device: str = "auto",
+    workers: int | None = None,
+    on_row: Callable[[Row], None] | None = None,
+) -> Predictions:
+    """Predict `slides` with `model` (a name or folder; default the latest), averaging its folds and seeds.
+
+    `seen` is `no` for a new slide. A slide or patient of the training cohort is `held-out` when it is judged by
+    the folds that never saw it, and `trained` when every fold did. `labels` is a table of patients.
+    """
+    workspace = Workspace.at(store)
+    judge = Judge(find_model(model, workspace), workspace, slide_mpp, device, workers)
+    patients = read_patients(Path(labels)) if labels else {}
+    if judge.recipe.bag == "patient" and not labels:
+        log.warning("This model reads patients' slides together; pass --labels with a patient column to group them")
+    result = Predictions(failed=judge.failed)
+    for found in judge.verdicts(gather_inputs(slides, judge.recipe), patients):
+        for file in found.files:
+            row = {
+                "slide": file.slide,
+                **verdict(judge.recipe.classes, found.probabilities.mean(0)),
+                "seen": found.seen,
+            }
+            result.rows.append(row)
+            if on_row:
+                on_row(row)
+    if known := [row["slide"] for row in result.rows if row["seen"] != "no"]:
+        log.warning("%d slides are from the training cohort (see the column seen): %s", len(known), some(known))
+    return result
+
+
+class Judge:
+    """A model, loaded once, that takes inputs to verdicts."""
+
+    def __init__(
+        self, folder: Path, workspace: Workspace, slide_mpp: SlideMpp, device: str, workers: int | None
+    ) -> None:
+        self.recipe = Recipe.load(folder / "recipe.json")
+        self.ensemble = Ensemble(folder, self.recipe, pick_device(device))
+        self.exposure = Exposure.to_target(self.recipe)
+        self._tally = Tally("predict", None, record=False)
+        self._replay = Replay(self.ensemble, workspace, Resolutions.of(slide_mpp), self._tally, workers or cores())
+        self.failed = self._tally.outcome.failed
+
+    def verdicts(self, inputs: Sequence[Found], patients: Mapping[str, str]) -> Iterator[Verdict]:
+        """A verdict's files exist only until the next is asked for."""
+        bags: dict[str, list[Found]] = defaultdict(list)
+        for found in inputs:
+            slide = slide_id(found[0].name)
+            patient = patients.get(slide, slide)
+            bags[slide if self.recipe.bag == "slide" else (patient == slide and tcga_patient(slide)) or patient].append(
+                found
+            )
+        names = list(bags)
+        with meter("Predicting", "bags", len(names)) as progress:
+            for start in range(0, len(names), _BAGS_AT_ONCE):
+                for found in self._batch({name: bags[name] for name in names[start : start + _BAGS_AT_ONCE]}, patients):
+                    yield found
+                    progress.advance()
+
+    def _batch(self, bags: Mapping[str, Sequence[Found]], patients: Mapping[str, str]) -> Iterator[Verdict]:
+        with self._replay.opened([found for inputs in bags.values() for found in inputs]) as (files, scratch):
+            slides = {name: [slide_id(path.name) for path, _ in inputs] for name, inputs in bags.items()}
+            chosen = {n: self._members([files[s] for s in ids if s in files], patients) for n, ids in slides.items()}
+            files = self._replay.embedded(files, {slide: chosen[name][0] for name in bags for slide in slides[name]})
+            for name, (members, seen) in chosen.items():
+                if lost := [slide for slide in slides[name] if slide not in files]:
+                    self._fail([slide for slide in slides[name] if slide in files], lost, scratch)
+                    continue
+                bag, probabilities = [files[slide] for slide in sorted(slides[name])], None
+                with self._tally.attempt(scratch, bag[0].slide):
+                    probabilities = self.ensemble.probabilities(name, bag, members)
+                if probabilities is not None:
+                    yield Verdict(bag, members, probabilities, seen)
+
+    def _fail(self, slides: Sequence[str], lost: Sequence[str], scratch: Workspace) -> None:
+        for slide in slides:
+            with self._tally.attempt(scratch, slide):
+                raise SlideError(f"its patient's {some(lost)} failed", "repair that, or leave it out")
+
+    def _members(self, files: Sequence[SlideFile], patients: Mapping[str, str]) -> tuple[list[int], str]:
+        """Who may judge a bag, and what the model has seen of it."""
+        names = {n for file in files for n in identities(file.slide, patients.get(file.slide, ""), file.fingerprints())}
+        folds = set(range(self.recipe.folds))
+        unshaped = folds - self.exposure.shaped_folds(names)
+        seen = "no" if unshaped == folds else "held-out" if unshaped else "trained"
+        return self.ensemble.members_of(unshaped or folds), seen

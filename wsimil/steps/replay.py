@@ -1,0 +1,114 @@
+"""Giving new slides the embeddings that a model reads, by the same steps, in a workspace that is thrown away."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from wsimil.errors import SlideError, UsageError
+from wsimil.parallel import each
+from wsimil.slides.files import fingerprint
+from wsimil.slides.names import FEATURE_SUFFIXES, slide_id
+from wsimil.specs import TileSpec
+from wsimil.steps.batch import Paths, Tally, as_paths
+from wsimil.steps.embed import Embedder
+from wsimil.steps.importing import Importer
+from wsimil.steps.tile import Found, Resolutions, Tiler, gather_slides, with_whole_slide_tile
+from wsimil.store.foreign import find_bags
+from wsimil.store.keys import WHOLE_SLIDE, Method, unique
+from wsimil.store.model_folder import Recipe
+from wsimil.store.slide_file import SlideFile
+from wsimil.store.workspace import Workspace
+from wsimil.training.ensemble import Ensemble
+
+
+def is_slide_file(path: Path) -> bool:
+    return path.suffix == ".h5" and (path.absolute().parents[1] / "locks").is_dir() and path.parent.name == "slides"
+
+
+def gather_inputs(inputs: Paths, recipe: Recipe) -> list[Found]:
+    """Slides, or feature files for a model of imported features; and workspaces' slide files for either."""
+    paths = list(as_paths(inputs))
+    stored = {path.stem: path for path in paths if is_slide_file(path)}
+    others = [path for path in paths if not is_slide_file(path)]
+    if not paths:
+        raise UsageError("no slides were given", "name slides or a folder of them")
+    if recipe.tiles.imported:
+        found: list[Found] = [(path, None) for path in find_bags(others)] if others else []
+    elif features := [path for path in others if path.suffix in FEATURE_SUFFIXES]:
+        raise UsageError(f"this model reads slides, and {features[0]} is a feature file", "pass the slides")
+    else:
+        found = list(gather_slides(others))
+    return [(path, None) for path in stored.values()] + [(p, twin or stored.get(slide_id(p.name))) for p, twin in found]
+
+
+class Replay:
+    """Loads each of a model's encoders once. `known` is only read: its embeddings of the same slide are reused."""
+
+    def __init__(
+        self, ensemble: Ensemble, known: Workspace, resolutions: Resolutions, tally: Tally, workers: int
+    ) -> None:
+        self.ensemble, self.known, self.resolutions = ensemble, known, resolutions
+        self.tally, self.workers = tally, workers
+        self._embedders: dict[str, Embedder] = {}
+
+    @contextmanager
+    def opened(self, inputs: Sequence[Found]) -> Iterator[tuple[dict[str, SlideFile], Workspace]]:
+        """The inputs, tiled or imported, by slide id; and the scratch workspace. Failures go to the tally."""
+        with tempfile.TemporaryDirectory(prefix="wsimil-") as folder:
+            scratch, files = Workspace(Path(folder)), {}
+            for (path, _), future in each(lambda found: self._open(found, scratch), inputs, self.workers):
+                with self.tally.attempt(scratch, slide_id(path.name)):
+                    files[slide_id(path.name)] = future.result()
+            yield files, scratch
+
+    def embedded(self, files: dict[str, SlideFile], members: dict[str, list[int]]) -> dict[str, SlideFile]:
+        """`files`, with the embeddings that each one's `members` read, less those that fail."""
+        recipe = self.ensemble.recipe
+        needs = {slide: [m for i in members[slide] for m in recipe.members[i].methods] for slide in files}
+        for method in unique(method for methods in needs.values() for method in methods):
+            lacking = [file for slide, file in files.items() if method in needs[slide] and not file.find(method)]
+            if lacking:
+                self._embedder(method).run([file.path for file in lacking])
+                files = files | {file.slide: SlideFile.open(file.path) for file in lacking}
+                files = {slide: file for slide, file in files.items() if slide not in self.tally.outcome.failed}
+        return files
+
+    def _embedder(self, method: Method) -> Embedder:
+        if method.id not in self._embedders:
+            ensemble = self.ensemble
+            self._embedders[method.id] = Embedder.replaying(
+                method, ensemble.folder, ensemble.device, self.tally, self.workers
+            )
+        return self._embedders[method.id]
+
+    def _open(self, found: Found, scratch: Workspace) -> SlideFile:
+        (path, twin), recipe = found, self.ensemble.recipe
+        methods = unique(method for member in recipe.members for method in member.methods)
+        stored = SlideFile.open(path) if is_slide_file(path) else None if twin else self._same_slide(path)
+        if stored and self._complete(stored, methods):
+            return stored
+        if recipe.tiles.imported:
+            if stored or len(methods) > 1:
+                names = " and ".join(method.notes["encoder"] for method in methods)
+                raise SlideError(
+                    f"the model needs {names} features", "import them, and pass the files that import prints"
+                )
+            return Importer(scratch, methods[0], self.resolutions)(path)
+        if stored:  # a link lends its resolution and results; a commit replaces the link and never its target
+            path = stored.require_source() if is_slide_file(path) else path
+            scratch.slide_path(stored.slide).parent.mkdir(exist_ok=True)
+            scratch.slide_path(stored.slide).symlink_to(stored.path.absolute())
+        file = Tiler(scratch, TileSpec(**recipe.tiles.settings), self.resolutions)((path, twin))
+        return with_whole_slide_tile(file) if methods[0].parent == WHOLE_SLIDE else file
+
+    def _same_slide(self, path: Path) -> SlideFile | None:
+        with suppress(SlideError, OSError):
+            file = self.known.slide_file(slide_id(path.name))
+            if file.source and not self.ensemble.recipe.tiles.imported and file.source.fingerprint == fingerprint(path):
+                return file
+        return None
+
+    def _complete(self, file: SlideFile, methods: Sequence[Method]) -> bool:
+        same_scale = file.source is None or self.resolutions.settle(file.slide, file.source).mpp == file.source.mpp
+        return same_scale and all(file.find(method) for method in methods)

@@ -1,0 +1,164 @@
+"""`select`: freeze the split, train a scorer per fold, and score every tile with each."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from wsimil.cohort.cohort import Bag, Cohort, CohortOptions, form_cohort
+from wsimil.cohort.roster import choose_features, read_roster
+from wsimil.cohort.selection import Selection, scorer_path, selection_path
+from wsimil.errors import UsageError
+from wsimil.machine import cores
+from wsimil.models.device import pick_device
+from wsimil.models.scorer import Scorer
+from wsimil.models.weights import load_weights, save_weights, weights_hash
+from wsimil.parallel import each
+from wsimil.progress import log, meter
+from wsimil.specs import FinetuneSpec, RecipeName, SelectSpec, Strategy
+from wsimil.steps.batch import Outcome, Paths, slide_files
+from wsimil.steps.extractors import Extractors, with_embeddings
+from wsimil.store.keys import Method, digest, unique
+from wsimil.store.model_folder import Member
+from wsimil.store.slide_file import SlideFile
+from wsimil.store.writer import commit
+from wsimil.training import weak
+from wsimil.training.feed import BagSource, read_bag
+from wsimil.training.lessons import TileSource, WeakLesson
+
+_WRITERS = 4
+
+
+def select(
+    files: Paths | None = None,
+    *,
+    k: int | None = None,
+    strategy: Strategy | None = None,
+    finetune: bool = False,
+    recipe: RecipeName = "default",
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    workers: int | None = None,
+    force: bool = False,
+    **options: Unpack[CohortOptions],
+) -> Outcome:
+    """Rank the tiles of slide `files` (default: the whole workspace), and keep the top and bottom `k` for `fit`.
+
+    With `finetune`, each fold trains the encoder itself, under `recipe` and `settings`. Scorers that are
+    current are kept, so another `k` or `strategy` takes no time.
+    """
+    spec, chosen = SelectSpec.of(k=k, strategy=strategy), pick_device(device)
+    if not finetune and (settings or recipe != "default"):
+        raise UsageError("--recipe and --set apply to --finetune alone", "add --finetune, or give them to wsimil fit")
+    tuning = FinetuneSpec.under(recipe, settings) if finetune else None
+    roster = read_roster(slide_files(files, options.get("store")), options.get("labels"), options.get("target"))
+    basis = choose_features(roster.files.values(), options.get("features"))
+    if tuning and basis.imported:
+        raise UsageError("--finetune needs slides, and these features were imported", "run wsimil tile and embed")
+    cohort = form_cohort(roster, basis, options)
+    inputs = cohort.inputs(basis)
+    key = digest(weak.VERSION, cohort.id, cohort.bag, inputs, seed, tuning and tuning.model_dump())
+    with cohort.workspace.lock(f"select-{digest(cohort.target)}"):
+        run = _Run(cohort, basis, key, seed, chosen, workers or cores())
+        if force:
+            shutil.rmtree(run.folder, ignore_errors=True)
+        scored = run.finetune(tuning) if tuning else run.train_heads()
+        scores = run.store_scores(scored, force)
+        record = Selection(
+            spec=spec, cohort=cohort.id, basis=basis, inputs=inputs, scorers=key, scored=scored, scores=scores
+        )
+        record.save(selection_path(cohort.workspace, cohort.target), cohort.workspace.scratch)
+    whole = sum(sum(file.require(basis).count for file in bag.files) <= 2 * spec.k for bag in cohort.bags)
+    log.info("Selected up to %d tiles of each bag; %d of %d bags have no more", 2 * spec.k, whole, len(cohort.bags))
+    return Outcome([file.path for file in cohort.files])
+
+
+def load_scorer(cohort: Cohort, scorers: str, fold: int) -> Scorer:
+    state = load_weights(scorer_path(cohort, scorers, fold))
+    return Scorer(state["weight"], state["bias"], cohort.has_normal)
+
+
+@dataclass
+class _Run:
+    cohort: Cohort
+    basis: Method
+    key: str
+    seed: int
+    device: torch.device
+    workers: int
+
+    @property
+    def folder(self) -> Path:
+        return scorer_path(self.cohort, self.key, 0).parent
+
+    def _unfinished(self) -> list[int]:
+        return [fold for fold in range(self.cohort.folds) if not scorer_path(self.cohort, self.key, fold).exists()]
+
+    def _heads(self, features: Method, folds: list[int]) -> list[Scorer]:
+        return weak.train_scorers(BagSource.of(self.cohort, features, self.device), self.cohort, folds, self.seed)
+
+    def _save(self, fold: int, scorer: Scorer) -> None:
+        save_weights(scorer.state_dict(), scorer_path(self.cohort, self.key, fold), self.folder)
+
+    def train_heads(self) -> list[Method]:
+        """Scorers on the stored embeddings. Gives the embeddings that each fold's reads."""
+        if self._unfinished():
+            for fold, scorer in enumerate(self._heads(self.basis, list(range(self.cohort.folds)))):
+                self._save(fold, scorer)
+        return [self.basis] * self.cohort.folds
+
+    def finetune(self, spec: FinetuneSpec) -> list[Method]:
+        """An extractor and its scorer for each fold. Gives the embeddings that each makes."""
+        return [self._finetune(fold, spec) for fold in range(self.cohort.folds)]
+
+    def _finetune(self, fold: int, spec: FinetuneSpec) -> Method:
+        assert self.basis.parent
+        extractors = Extractors(
+            self.cohort, self.basis, self.basis.parent, spec, self.folder, self.device, self.workers
+        )
+        record = self.folder / f"fold{fold}.json"
+        if not record.exists():
+            head = self._heads(self.basis, [fold])[0].cpu() if spec.warm else None
+            method, scorer = extractors.train(self.seed, fold, partial(self._lesson, spec, head), head)
+            if not spec.warm:
+                self._save(fold, scorer)
+            Member(seed=self.seed, fold=fold, scored=method).save(record, self.folder)
+        extractors.checkpoint(self.seed, fold).unlink(missing_ok=True)
+        (method,) = Member.load(record).methods
+        self.cohort = with_embeddings(self.cohort, self.cohort.bags, method, self.device, self.workers)
+        if fold in self._unfinished():
+            self._save(fold, self._heads(method, [fold])[0])
+        return method
+
+    def _lesson(
+        self, spec: FinetuneSpec, head: Scorer | None, source: TileSource, training: list[Bag], validation: list[Bag]
+    ) -> WeakLesson:
+        lesson = WeakLesson(source, training, validation, spec)
+        if head:
+            for file in (file for bag in training + validation for file in bag.files):
+                lesson.memory[file.slide] = head.scores(read_bag([file], self.basis).features)
+        return lesson
+
+    def store_scores(self, scored: list[Method], force: bool) -> Method:
+        """Give each slide a row of scores per fold."""
+        scorers = [load_scorer(self.cohort, self.key, fold).to(self.device) for fold in range(self.cohort.folds)]
+        hashes = [weights_hash(scorer.state_dict()) for scorer in scorers]
+        method = Method("scores", 1, {"target": self.cohort.target, "scorers": digest(self.key, hashes)}, self.basis)
+
+        def score(file: SlideFile) -> None:
+            features = {kind.id: read_bag([file], kind).features.to(self.device) for kind in unique(scored)}
+            rows = [scorer.scores(features[kind.id]) for scorer, kind in zip(scorers, scored, strict=True)]
+            result = file.require(self.basis).child(method)
+            commit(file, [(result, {"scores": torch.stack(rows).cpu().numpy()})], [result])
+
+        unscored = [file for file in self.cohort.files if force or not file.find(method)]
+        with meter("Scoring", "slides", len(unscored)) as progress:
+            for _, done in each(score, unscored, min(self.workers, _WRITERS)):
+                done.result()
+                progress.advance()
+        return method

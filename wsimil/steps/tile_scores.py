@@ -1,0 +1,101 @@
+"""Tile scores from each slide's held-out fold, and how well they find outlined lesions."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.cohort.lesions import UNLABELLED, lesion_files, tile_labels
+from wsimil.cohort.split import HELD_OUT
+from wsimil.errors import UsageError, some
+from wsimil.models.device import pick_device
+from wsimil.progress import log, meter
+from wsimil.stats.intervals import Estimate, tile_auc
+from wsimil.store.keys import WHOLE_SLIDE
+from wsimil.store.model_folder import Recipe, Seen
+from wsimil.store.slide_file import Result, SlideFile
+from wsimil.store.workspace import Workspace
+from wsimil.training.ensemble import Ensemble
+
+
+class ScoredSlide(NamedTuple):
+    seen: Seen
+    file: SlideFile
+    tiles: Result
+    scores: NDArray[np.float64]
+
+
+def score_bag(
+    ensemble: Ensemble, slides: Sequence[Seen], files: Sequence[SlideFile], members: Sequence[int]
+) -> list[ScoredSlide]:
+    method = ensemble.recipe.members[members[0]].methods[-1]
+    tiles = [file.tiles_of(file.require(method)) for file in files]
+    scores = np.split(ensemble.tile_scores(files, members), np.cumsum([each.count for each in tiles])[:-1])
+    return [ScoredSlide(*parts) for parts in zip(slides, files, tiles, scores, strict=True)]
+
+
+def has_tile_scores(recipe: Recipe) -> bool:
+    return recipe.members[0].methods[0].parent != WHOLE_SLIDE
+
+
+def held_out_scores(ensemble: Ensemble, workspace: Workspace) -> Iterator[ScoredSlide]:
+    """Every slide of the model's cohort that some fold held out."""
+    recipe = ensemble.recipe
+    bags: dict[str, list[Seen]] = defaultdict(list)
+    for seen in recipe.slides:
+        if HELD_OUT in seen.roles:
+            bags[seen.slide if recipe.bag == "slide" else seen.group].append(seen)
+    with meter("Scoring tiles", "bags", len(bags)) as progress:
+        for slides in bags.values():
+            members = ensemble.members_of({fold for fold, role in enumerate(slides[0].roles) if role == HELD_OUT})
+            files = [_unchanged(seen, workspace, recipe, members) for seen in slides]
+            yield from score_bag(ensemble, slides, files, members)
+            progress.advance()
+
+
+def _unchanged(seen: Seen, workspace: Workspace, recipe: Recipe, members: Sequence[int]) -> SlideFile:
+    file = workspace.slide_file(seen.slide)
+    results = [file.find(method) for index in members for method in recipe.members[index].methods]
+    if not all(result and result.fingerprint in seen.fingerprints for result in results):
+        raise UsageError(
+            f"{workspace.root} does not hold {seen.slide} as the model knew it",
+            "pass the workspace that it was fitted in as --store, or fit again",
+        )
+    return file
+
+
+class LesionSearch:
+    """Collects slides' tile scores beside their lesion outlines."""
+
+    def __init__(self, recipe: Recipe, annotations: Path) -> None:
+        self._classes, self._outlines = recipe.classes, lesion_files(annotations, recipe.has_normal)
+        self._splits: dict[str, list[tuple[NDArray[np.bool_], NDArray[np.float64], str]]] = defaultdict(list)
+        self._bare: list[str] = []
+
+    def add(self, slide: ScoredSlide) -> None:
+        seen = slide.seen
+        labels = tile_labels(slide.file, slide.tiles, self._classes.index(seen.label), self._outlines.get(seen.slide))
+        if (known := labels != UNLABELLED).any():
+            self._splits[seen.split].append((labels[known] > 0, slide.scores[known], seen.group))
+        else:
+            self._bare.append(seen.slide)
+
+    def estimates(self) -> dict[str, Estimate]:
+        if self._bare:
+            log.warning(
+                "%d abnormal slides have no outlines, so tile_auc leaves out %s", len(self._bare), some(self._bare)
+            )
+        return {split: tile_auc(*map(list, zip(*slides, strict=True))) for split, slides in self._splits.items()}
+
+
+def held_out_tile_auc(folder: Path, workspace: Workspace, annotations: Path, device: str) -> dict[str, Estimate]:
+    recipe = Recipe.load(folder / "recipe.json")
+    search = LesionSearch(recipe, annotations)
+    for slide in (
+        held_out_scores(Ensemble(folder, recipe, pick_device(device)), workspace) if has_tile_scores(recipe) else ()
+    ):
+        search.add(slide)
+    return search.estimates()

@@ -1,0 +1,138 @@
+"""A model folder: what it records, how it is found, and how it is published."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from wsimil.errors import StoreError, UsageError, some
+from wsimil.specs import BagKind, SelectSpec
+from wsimil.store.atomic import sync, write_bytes, write_json
+from wsimil.store.keys import Method
+from wsimil.store.workspace import PathLike, Workspace
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel, frozen=True):
+    """A JSON file of wsimil's own."""
+
+    def save(self, path: Path, scratch: Path | None = None) -> None:
+        write_json(path, self.model_dump(mode="json"), scratch)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise StoreError(f"{path} was written by a newer wsimil", "upgrade wsimil")
+            return cls.model_validate(fields)
+        except (OSError, ValueError, AttributeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise StoreError(
+                f"{path} is missing or damaged ({cause})", "copy it again, or delete it and rerun"
+            ) from None
+
+
+class Seen(Record, frozen=True):
+    """A slide that a model knows of. `roles` has a letter per fold: train, validation, held out or `-`."""
+
+    slide: str
+    patient: str
+    group: str
+    label: str
+    fingerprints: list[str]
+    roles: str
+
+    @property
+    def split(self) -> str:
+        return "test" if set(self.roles) == {"h"} else "cv"
+
+
+class Ancestor(Record, frozen=True):
+    """Where starting weights came from. Its slides' roles say which of the descendant's folds they shaped."""
+
+    name: str
+    target: str | None = None
+    same_target: bool = False
+    slides: list[Seen] = []
+
+
+class Member(Record, frozen=True):
+    """One fold under one seed. Its aggregator reads `features`, and its scorer reads `scored`."""
+
+    seed: int
+    fold: int
+    features: Method | None = None
+    scored: Method | None = None
+    history: list[dict[str, float | None]] = []
+
+    @property
+    def methods(self) -> list[Method]:
+        return [method for method in (self.features, self.scored) if method]
+
+
+def member_name(seed: int, fold: int) -> str:
+    return f"seed{seed}-fold{fold}"
+
+
+class Recipe(Record, frozen=True):
+    """All that `predict` replays, and who the model saw."""
+
+    format_version: int = FORMAT_VERSION
+    key: str
+    versions: dict[str, str]
+    architecture: str
+    options: dict[str, Any]
+    training: dict[str, Any]
+    selection: SelectSpec | None
+    tiles: Method
+    target: str
+    classes: tuple[str, ...]
+    has_normal: bool
+    bag: BagKind
+    folds: int
+    members: list[Member]
+    slides: list[Seen]
+    ancestors: list[Ancestor]
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({member.seed for member in self.members})
+
+
+def find_model(model: PathLike | None, workspace: Workspace) -> Path:
+    """The folder that `model` is or names; by default the one that was fitted last."""
+    latest = workspace.models / ".latest"
+    if model is None and latest.exists():
+        model = workspace.models / latest.read_text("utf-8")
+    for folder in (Path(model), workspace.models / model) if model is not None else ():
+        if (folder / "recipe.json").exists():
+            return folder
+    known = sorted(path.parent.name for path in workspace.models.glob("[!.]*/recipe.json"))
+    fix = f"choose from {some(known, 20)}" if known else "run wsimil fit, or name a model's folder"
+    raise UsageError(f"there is no model {model}" if model else f"{workspace.root} has no model", fix)
+
+
+def check_name(name: str) -> str:
+    if not name or name.startswith(".") or Path(name).name != name or len(name.encode()) > 128:
+        raise UsageError(f"a model cannot be called {name!r}", "use a short name with no slash and no leading dot")
+    return name
+
+
+def publish_model(staged: Path, folder: Path) -> Path | None:
+    """Rename `staged` to `folder`. A model that was there moves to a numbered name, which is returned."""
+    earlier = None
+    if folder.exists():
+        numbered = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
+        earlier = folder.rename(next(path for path in numbered if not path.exists()))
+    staged.rename(folder)
+    sync(folder.parent)
+    return earlier
+
+
+def mark_latest(folder: Path, workspace: Workspace) -> None:
+    with workspace.lock("latest"):
+        write_bytes(workspace.models / ".latest", folder.name.encode(), workspace.scratch)

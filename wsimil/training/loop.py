@@ -1,0 +1,106 @@
+"""The training loop of every aggregator."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wsimil.errors import WsimilError
+from wsimil.models.classifier import Classifier
+from wsimil.progress import Meter
+from wsimil.specs import LoopSpec, TrainSpec
+from wsimil.store.keys import digest
+from wsimil.training.feed import BagSource, Tiles, batches
+from wsimil.training.optimizers import make_optimizer, set_learning_rate
+from wsimil.training.stopping import Stopping, bag_losses, class_weights
+
+
+class Examples(NamedTuple):
+    """Indices into a `BagSource`, and their labels."""
+
+    members: list[int]
+    labels: list[int]
+
+
+@contextmanager
+def seeded(*parts: int) -> Iterator[None]:
+    """Randomness that depends on nothing but `parts` (a seed, a fold, ...), and leaves the caller's as it was."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        torch.manual_seed(int(digest(*parts)[:15], 16))
+        yield
+
+
+@torch.no_grad()
+def bag_logits(model: Classifier, bags: Iterable[Tiles]) -> Tensor:
+    model.eval()
+    return torch.cat([model(batch).logits for batch in batches(bags)]).float().cpu()
+
+
+def epoch_order(labels: Tensor, spec: LoopSpec, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """An epoch's examples in their order, with their labels and their weights in the loss on `device`."""
+    balance = class_weights(labels)
+    order = torch.multinomial(balance, len(labels), True) if spec.balance == "sampling" else torch.randperm(len(labels))
+    weights = balance[order] if spec.balance == "loss" else torch.ones(len(order))
+    return order, labels[order].to(device), weights.to(device)
+
+
+def check_loss(loss: float, epoch: int) -> float:
+    if not math.isfinite(loss):
+        raise WsimilError(f"training diverged in epoch {epoch + 1}", "lower the rate with --set lr=...")
+    return loss
+
+
+def train(
+    model: Classifier, source: BagSource, training: Examples, validation: Examples, spec: TrainSpec, meter: Meter
+) -> list[dict[str, float]]:
+    """Train `model`, leave it with the weights of its best epoch, and give each epoch's figures."""
+    optimizer = make_optimizer(model.parameters(), spec)
+    history: list[dict[str, float]] = []
+    stopping = Stopping(spec)
+    for epoch in range(spec.epochs):
+        figures = {"train_loss": check_loss(_epoch(model, source, training, optimizer, spec, epoch), epoch)}
+        meter.advance()
+        history.append(figures)
+        if validation.members:
+            logits = bag_logits(model, (source[index] for index in validation.members))
+            figures |= stopping.judge(model, logits, torch.tensor(validation.labels))
+        if stopping.exhausted:
+            break
+    meter.advance(spec.epochs - len(history))
+    stopping.restore(model)
+    return history
+
+
+def _epoch(
+    model: Classifier,
+    source: BagSource,
+    examples: Examples,
+    optimizer: torch.optim.Optimizer,
+    spec: TrainSpec,
+    epoch: int,
+) -> float:
+    device = source.device
+    order, targets, weights = epoch_order(torch.tensor(examples.labels), spec, device)
+    members, total, done = [examples.members[i] for i in order.tolist()], torch.zeros((), device=device), 0
+    model.train()
+    for start in range(0, len(members), spec.batch_size):
+        set_learning_rate(optimizer, spec, (epoch + start / len(members)) / spec.epochs)
+        step = members[start : start + spec.batch_size]
+        for bags in batches(source[index] for index in step):
+            rows = slice(done, done := done + len(bags.mask))
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                output = model(bags, targets[rows], spec.shift)
+            losses = (
+                model.aggregator.bag_weight * bag_losses(output.logits.float(), targets[rows], spec) * weights[rows]
+            )
+            loss = losses.sum() + output.aux_loss * len(losses)
+            (loss / len(step)).backward()
+            total += loss.detach()
+        for part in model.aggregator.children() if spec.clip_norm else ():
+            torch.nn.utils.clip_grad_norm_(list(part.parameters()), spec.clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+    return total.item() / len(members)

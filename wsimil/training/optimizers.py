@@ -1,0 +1,51 @@
+"""The optimisers and schedules of the published recipes."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from wsimil.specs import LoopSpec
+
+_LOOKAHEAD_STEPS = 6
+
+
+def make_optimizer(parameters: Iterable[Tensor], spec: LoopSpec) -> torch.optim.Optimizer:
+    parameters, betas = list(parameters), (spec.beta1, spec.beta2)
+    if spec.optimizer == "sgd":
+        nesterov = spec.momentum > 0
+        return torch.optim.SGD(parameters, spec.lr, spec.momentum, weight_decay=spec.weight_decay, nesterov=nesterov)
+    if spec.optimizer == "lookahead-radam":
+        radam = torch.optim.RAdam(
+            parameters, spec.lr, betas, weight_decay=spec.weight_decay, decoupled_weight_decay=True
+        )
+        return _with_lookahead(radam, parameters)
+    kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.Adam
+    return kind(parameters, spec.lr, betas, weight_decay=spec.weight_decay, fused=True)
+
+
+def _with_lookahead(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    """Every sixth step, slow weights move halfway to the fast ones, which restart from there (Zhang et al., 2019)."""
+    slow, steps = [parameter.detach().clone() for parameter in parameters], itertools.count(1)
+
+    @torch.no_grad()
+    def synchronise(*_: object) -> None:
+        if next(steps) % _LOOKAHEAD_STEPS == 0:
+            for anchor, parameter in zip(slow, parameters, strict=True):
+                parameter.copy_(anchor.lerp_(parameter, 0.5))
+
+    optimizer.register_step_post_hook(synchronise)
+    return optimizer
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, spec: LoopSpec, progress: float) -> None:
+    """The rate once `progress` (0 to 1) of the epochs are done."""
+    rate = {
+        "constant": spec.lr,
+        "cosine": spec.min_lr + (spec.lr - spec.min_lr) * (1 + math.cos(math.pi * progress)) / 2,
+        "step": spec.lr * (0.2 if progress >= 0.5 else 1),
+    }[spec.schedule]
+    for group in optimizer.param_groups:
+        group["lr"] = rate

@@ -1,0 +1,153 @@
+"""Tiles from slides to an encoder, with opening, decoding and encoding overlapped across slides."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from wsimil.errors import SlideError
+from wsimil.models.runner import Runner
+from wsimil.parallel import each, in_order
+from wsimil.progress import Meter
+from wsimil.slides.overview import WholeSlideReader
+from wsimil.slides.reader import Chunk, TileReader
+from wsimil.slides.slide import Slide
+from wsimil.store.keys import WHOLE_SLIDE
+from wsimil.store.slide_file import Result, SlideFile
+
+_OPENERS = 4
+_BATCHES_IN_FLIGHT = 2
+
+
+@dataclass(eq=False)
+class Job:
+    """Some or all of one slide's tiles and, once it comes back, what became of them."""
+
+    file: SlideFile
+    tiles: Result
+    rows: NDArray[np.intp] | None = None
+    error: SlideError | None = None
+    direct: bool = False
+    _order: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))
+    _parts: list[Tensor] = field(default_factory=list)
+    _waiting: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.tiles.count if self.rows is None else len(self.rows)
+
+    @property
+    def size_px(self) -> int:
+        return int(self.tiles.method.settings["size_px"])
+
+    def output(self) -> Tensor:
+        """A row for each tile asked for, in that order, on the CPU. Raises the slide's error if it had one."""
+        if self.error:
+            raise self.error
+        parts, self._parts = self._parts, []
+        return torch.cat(parts).cpu()[np.argsort(self._order)]
+
+    def _open(self) -> TileReader | WholeSlideReader:
+        if self.tiles.method == WHOLE_SLIDE:
+            self._order, self._waiting = np.zeros(1, np.intp), 1
+            return WholeSlideReader(Slide(self.file.require_source()), self.size_px)
+        coords = self.file.read(self.tiles, "coords")
+        wanted = coords if self.rows is None else coords[self.rows]
+        reader = TileReader(Slide(self.file.require_source()), wanted, self.tiles.details["side"], self.size_px)
+        self._order, self._waiting, self.direct = reader.order, len(wanted), reader.direct is not None
+        return reader
+
+
+def encode(jobs: Iterable[Job], runner: Runner, workers: int, meter: Meter) -> Iterator[Job]:
+    """Yield each job once its features, or its error, are in. Batches span slides."""
+    batcher = _Batcher(runner, meter)
+    for entry in _prepared(jobs, runner, workers):
+        batcher.add(*entry) if entry else batcher.flush()
+        yield from batcher.finished()
+    batcher.flush()
+    yield from batcher.finished()
+
+
+def read_tiles(jobs: list[Job], runner: Runner, workers: int) -> Tensor:
+    """The jobs' tiles themselves, as the encoder takes them: uint8 [N, 3, P, P] on the CPU."""
+    for job, tiles in filter(None, _prepared(jobs, runner, workers)):
+        if tiles is not None:
+            job._parts.append(tiles.cpu())
+    return torch.cat([job.output() for job in jobs])
+
+
+def _prepared(jobs: Iterable[Job], runner: Runner, workers: int) -> Iterator[tuple[Job, Tensor | None] | None]:
+    """Chunks of tiles on the device; no tiles for a job that has failed; None while no job is arriving."""
+
+    def chunks() -> Iterator[tuple[Job, Chunk | WholeSlideReader | None]]:
+        for job, opening in each(Job._open, jobs, min(workers, _OPENERS)):
+            try:
+                yield from ((job, chunk) for chunk in opening.result().chunks(32 if runner.on_gpu else 8))
+            except SlideError as error:
+                job.error = error
+                yield job, None
+
+    def read(item: tuple[Job, Chunk | WholeSlideReader | None]) -> Tensor | None:
+        job, chunk = item
+        if chunk is None or job.error:
+            return None
+        pixels = torch.empty(chunk.shape, dtype=torch.uint8, pin_memory=runner.on_gpu)
+        try:
+            chunk.read(pixels.numpy())
+        except SlideError as error:
+            job.error = job.error or error  # OpenSlide repeats its first error for every later read
+            return None
+        return pixels
+
+    for entry in in_order(read, chunks(), workers, ahead=3 * workers, idle=True):
+        if entry is None:
+            yield None
+        else:
+            (job, _), pixels = entry[0], entry[1].result()
+            yield job, None if pixels is None else runner.prepare(pixels, job.size_px)
+
+
+class _Batcher:
+    """Packs chunks into full batches, and hands each job its rows of the output."""
+
+    def __init__(self, runner: Runner, meter: Meter) -> None:
+        self._runner, self._meter = runner, meter
+        self._pending: list[tuple[Job, Tensor]] = []
+        self._room = runner.batch_size
+        self._open: deque[Job] = deque()
+        self._last: Job | None = None
+        self._in_flight: deque[torch.cuda.Event] = deque()
+
+    def add(self, job: Job, tiles: Tensor | None) -> None:
+        if job is not self._last:
+            self._open.append(job)
+            self._last = job
+        while tiles is not None and len(tiles):
+            taken, tiles = tiles[: self._room], tiles[self._room :]
+            self._pending.append((job, taken))
+            self._room -= len(taken)
+            if not self._room:
+                self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        jobs, chunks = zip(*self._pending, strict=True)
+        features = self._runner(torch.cat(chunks))
+        for job, rows in zip(jobs, features.split([len(chunk) for chunk in chunks]), strict=True):
+            job._parts.append(rows)
+            job._waiting -= len(rows)
+        self._meter.advance(len(features))
+        self._pending, self._room = [], self._runner.batch_size
+        if self._runner.on_gpu:  # or decoded tiles would pile up behind a slow encoder
+            self._in_flight.append(torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)))
+            if len(self._in_flight) > _BATCHES_IN_FLIGHT:
+                self._in_flight.popleft().synchronize()
+
+    def finished(self) -> Iterator[Job]:
+        while self._open and (self._open[0].error or not self._open[0]._waiting):
+            yield self._open.popleft()
