@@ -61,6 +61,10 @@ class SelectSpec(Spec):
     k: PositiveInt = 512
     strategy: Strategy = "both"
 
+    @property
+    def tiles(self) -> int:
+        return 2 * self.k
+
 
 class LoopSpec(Spec):
     """What every training loop is told."""
@@ -91,6 +95,8 @@ class TrainSpec(LoopSpec):
     standardize: bool = True
     whiten: NonNegativeInt = 64  # how many of the normal tiles' main directions standardising damps
     shift: NonNegativeFloat = 0.5  # deviation of the random offset that each bag gets in training
+    # By default 0.5, but 0 where a class is normal, because the one tile that shows a lesion must stay.
+    tile_dropout: float | None = Field(None, ge=0, lt=1)
 
 
 class PixelSpec(LoopSpec):

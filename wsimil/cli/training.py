@@ -1,6 +1,6 @@
 """Commands that learn from labels."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,7 +10,10 @@ from wsimil.cli.console import print_path, read_paths, show_table
 from wsimil.specs import SelectSpec, Strategy
 
 _SELECT = {name: field.default for name, field in SelectSpec.model_fields.items()}
-MODELS = "ncie, abmil, abmil-plain, mean, max, rnn, clam-sb, clam-mb, dsmil, transmil, ilra, dtfd, scorer, thumbnail, supervised"
+MODELS = (
+    "ncie, abmil, abmil-plain, mean, max, rnn, clam-sb, clam-mb, dsmil, transmil, ilra, dtfd, "
+    "scorer, thumbnail, supervised"
+)
 
 
 def select(
@@ -36,7 +39,7 @@ def select(
     force: o.Force = False,
 ) -> None:
     """Freeze the split, train a tile scorer per fold, and select tiles. Prints the slide files."""
-    given = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
+    given: dict[str, Any] = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
     for path in wsimil.select(**given).done:
         print_path(path)
 
@@ -69,7 +72,7 @@ def fit(
     force: o.Force = False,
 ) -> None:
     """Train and cross-validate a model. Prints its folder."""
-    given = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
+    given: dict[str, Any] = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
     folder = wsimil.fit(**given)
     show_table(wsimil.evaluate(folder).metrics, "On held-out slides, with 95% intervals")
     print_path(folder)

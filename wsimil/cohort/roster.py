@@ -41,7 +41,7 @@ def read_roster(paths: Iterable[Path], labels: PathLike | None, target: str | No
             "use the slides' file names as their ids",
         )
     for slide, failure in workspace.failures().items():
-        if slide not in files or failure.step in ("tile", "import"):
+        if slide not in files or failure.step == "tile":
             lost[slide] = failure.message
     for slide in labelled - named.keys() - lost.keys():
         if (path := workspace.slide_path(slide)).exists() and not SlideFile.open(path).latest("embeddings"):
@@ -109,7 +109,7 @@ def choose_features(files: Iterable[SlideFile], name: str | None) -> Method:
         if stale:
             raise UsageError(
                 f"{some(stale)} have been tiled again since they were embedded",
-                f"run wsimil embed --encoder {encoder_name(chosen)}, or pass --features {chosen.id} for the older tiles",
+                f"run wsimil embed --encoder {encoder_name(chosen)}, or pass --features {chosen.id} for the old ones",
             )
     return chosen
 

@@ -20,10 +20,10 @@ def select_rows(scores: NDArray[np.float32], spec: SelectSpec, bag: str) -> NDAr
     A bag of at most 2k tiles is kept whole. `top` takes the 2k highest, and `random` any 2k, seeded by `bag`.
     """
     if spec.strategy == "random":
-        return np.random.default_rng(zlib.crc32(bag.encode())).permutation(len(scores))[: 2 * spec.k]
+        return np.random.default_rng(zlib.crc32(bag.encode())).permutation(len(scores))[: spec.tiles]
     ranked = np.argsort(-scores, kind="stable")
-    if spec.strategy == "top" or len(ranked) <= 2 * spec.k:
-        return ranked[: 2 * spec.k]
+    if spec.strategy == "top" or len(ranked) <= spec.tiles:
+        return ranked[: spec.tiles]
     return np.r_[ranked[: spec.k], ranked[-spec.k :]]
 
 

@@ -147,7 +147,7 @@ def check_class_sizes(groups: Sequence[Group], classes: Sequence[str], folds: in
         patients = [g.name for g in groups if not g.rows[0].test and any(row.label == name for row in g.rows)]
         if len(patients) < folds:
             raise UsageError(
-                f"class {name!r} has {len(patients)} patients to train on ({some(patients)}), too few for {folds} folds",
+                f"class {name!r} has {len(patients)} patients to train ({some(patients)}), too few for {folds} folds",
                 "add patients, merge or drop the class, or lower --folds",
             )
 

@@ -66,7 +66,7 @@ def load_encoder(name: str, weights: Path | None = None) -> Encoder:
     config: dict[str, Any] = {}
     if weights is None and (path.is_file() or (path / "config.json").is_file()):
         config, weights = _local_config(path)
-    architecture = config.get("architecture", _architecture(name))
+    architecture = config["architecture"] if config else _architecture(name)
     arguments = config.get("model_args", {}) | (
         {"global_pool": config["global_pool"]} if "global_pool" in config else {}
     )

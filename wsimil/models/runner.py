@@ -13,7 +13,7 @@ from wsimil.progress import log
 
 MIN_COSINE = 0.999
 _PROBE_TILES = 4
-_COMPILE_TILES = 150_000
+COMPILE_TILES = 150_000
 
 
 class Runner:
@@ -28,7 +28,7 @@ class Runner:
         self.batch_size = batch_size or (256 if self.on_gpu else 8)
         self.precision: torch.dtype | None = None  # settled by the first batch
         self.expected_tiles = 0
-        self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)
         self._compiled: Callable[[Tensor], Tensor] | None = None
         self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
 
@@ -49,7 +49,7 @@ class Runner:
         """Features [N, D] in float16, on the device, for at most `batch_size` prepared tiles."""
         if self.precision is None:
             self._settle_precision(tiles[:_PROBE_TILES])
-        if self.on_gpu and self.expected_tiles >= _COMPILE_TILES:
+        if self.on_gpu and self.expected_tiles >= COMPILE_TILES:
             return self._run_compiled(tiles).half()
         return self._encoder(tiles).half()
 

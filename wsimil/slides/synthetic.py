@@ -84,7 +84,7 @@ def write_pyramid(path: Path, levels: Iterable[tuple[int, int, Iterable[bytes]]]
                 resolutionunit="CENTIMETER" if per_cm else None,
                 metadata=None,
             )
-    with tifffile.TiffFile(path, mode="r+b") as tiff:
+    with tifffile.TiffFile(path, mode="r+") as tiff:
         for page in list(tiff.pages):
             page.aspage().tags["Compression"].overwrite(7)
             page.aspage().tags["PhotometricInterpretation"].overwrite(2 if scanner.rgb else 6)

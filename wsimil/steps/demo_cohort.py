@@ -29,8 +29,8 @@ def draw_cohort(folder: Path, patients: int = 40, new: int = 4, side_um: float =
         )
         rng, mpp = np.random.default_rng(number), scanner.mpp or 1
         tissue = Disc(side_um / 2, side_um / 2, side_um * rng.uniform(0.34, 0.44))
-        x, y = side_um / 2 + rng.uniform(-0.45, 0.45, 2) * tissue.radius
-        lesion = Disc(x, y, rng.uniform(70, 120)) if _label(number) == "tumor" else None
+        x, y = side_um / 2 + rng.uniform(-0.3, 0.3, 2) * tissue.radius
+        lesion = Disc(x, y, rng.uniform(110, 160)) if _label(number) == "tumor" else None
         if lesion:
             outline = shapely.Point(x / mpp, y / mpp).buffer(lesion.radius / mpp)
             feature = {"type": "Feature", "geometry": outline.__geo_interface__, "properties": {"name": "Tumor"}}

@@ -19,7 +19,7 @@ from wsimil.slides.names import slide_id
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
 from wsimil.steps.tile import Resolutions, SlideMpp
 from wsimil.store.foreign import ForeignBag, find_bags, read_bag
-from wsimil.store.keys import Method
+from wsimil.store.keys import Method, digest
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import commit
@@ -33,18 +33,16 @@ class Origin(NamedTuple):
 
     dim: int
     encoder: str | None
-    size_px: int | None
 
     @classmethod
     def of(cls, bag: ForeignBag) -> "Origin":
-        return cls(bag.features.shape[1], bag.encoder, bag.size_px)
+        return cls(bag.features.shape[1], bag.encoder)
 
     def differs(self, other: "Origin") -> bool:
         return any(a != b for a, b in zip(self, other, strict=True) if None not in (a, b))
 
     def __str__(self) -> str:
-        tiles = f" on {self.size_px} px tiles" if self.size_px else ""
-        return f"{self.dim} wide{f' from {self.encoder}' if self.encoder else ''}{tiles}"
+        return f"{self.dim} wide{f' from {self.encoder}' if self.encoder else ''}"
 
 
 def import_features(
@@ -80,7 +78,7 @@ def import_features(
 def _commonest(files: Sequence[Path]) -> Origin:
     """What most of a sample of the files are, so that the odd ones are the ones that get named."""
     votes: Counter[Origin] = Counter()
-    for path in sorted(files, key=lambda path: xxhash.xxh32_intdigest(path.name)):
+    for path in sorted(files, key=lambda path: digest(path.name)):
         with suppress(SlideError):
             votes[Origin.of(read_bag(path))] += 1
         if votes.total() == _VOTERS:
@@ -128,7 +126,7 @@ class Importer:
         expected = Origin(**self.method.notes["origin"])
         if Origin.of(bag).differs(expected):
             raise SlideError(
-                f"{path.name} has features {Origin.of(bag)}, where {self.method.notes['encoder']}'s are {expected}",
+                f"{path.name} has features {Origin.of(bag)}, where those of {self.method.notes['encoder']} are {expected}",
                 "keep each encoder's files apart",
             )
         if max(-bag.features.min(), bag.features.max()) > np.finfo(np.float16).max:

@@ -109,8 +109,9 @@ class Judge:
         names = list(bags)
         with meter("Predicting", "bags", len(names)) as progress:
             for start in range(0, len(names), _BAGS_AT_ONCE):
-                for found in self._batch({name: bags[name] for name in names[start : start + _BAGS_AT_ONCE]}, patients):
-                    yield found
+                batch = {name: bags[name] for name in names[start : start + _BAGS_AT_ONCE]}
+                for judged in self._batch(batch, patients):
+                    yield judged
                     progress.advance()
 
     def _batch(self, bags: Mapping[str, Sequence[Found]], patients: Mapping[str, str]) -> Iterator[Verdict]:

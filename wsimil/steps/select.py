@@ -73,8 +73,8 @@ def select(
             spec=spec, cohort=cohort.id, basis=basis, inputs=inputs, scorers=key, scored=scored, scores=scores
         )
         record.save(selection_path(cohort.workspace, cohort.target), cohort.workspace.scratch)
-    whole = sum(sum(file.require(basis).count for file in bag.files) <= 2 * spec.k for bag in cohort.bags)
-    log.info("Selected up to %d tiles of each bag; %d of %d bags have no more", 2 * spec.k, whole, len(cohort.bags))
+    whole = sum(sum(file.require(basis).count for file in bag.files) <= spec.tiles for bag in cohort.bags)
+    log.info("Selected up to %d tiles of each bag; %d of %d bags have no more", spec.tiles, whole, len(cohort.bags))
     return Outcome([file.path for file in cohort.files])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wsimil.cohort.resolutions import read_slide_mpps
 from wsimil.errors import SlideError, UsageError, some
@@ -25,7 +26,7 @@ from wsimil.store.atomic import write_bytes
 from wsimil.store.keys import TISSUE, WHOLE_SLIDE, Method
 from wsimil.store.slide_file import Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
-from wsimil.store.writer import commit
+from wsimil.store.writer import Arrays, commit
 
 SlideMpp = float | Mapping[str, float] | PathLike | None
 
@@ -71,8 +72,12 @@ def with_whole_slide_tile(file: SlideFile) -> SlideFile:
     if file.source is None or file.find(WHOLE_SLIDE):
         return file
     details = {"side": max(file.source.width, file.source.height)}
-    cells = {"coords": np.zeros((1, 2), np.int64), "grid": np.zeros((1, 2), np.int32), "region": np.zeros(1, np.int32)}
+    cells = _cells(np.zeros((1, 2), np.int64), np.zeros((1, 2), np.int32))
     return commit(file, [(Result(WHOLE_SLIDE, file.source.fingerprint, file.source.mpp, 1, details), cells)])
+
+
+def _cells(coords: NDArray[np.int64], grid: NDArray[np.int32]) -> Arrays:
+    return {"coords": coords, "grid": grid, "region": np.zeros(len(coords), np.int32)}
 
 
 Found = tuple[Path, Path | None]  # a slide, and another file with its id
@@ -197,5 +202,4 @@ class Tiler:
             "ring_region": np.zeros(len(rings), np.int32),
             "frames": np.eye(2, 3)[None],
         }
-        cells = {"coords": coords, "grid": grid, "region": np.zeros(len(coords), np.int32)}
-        return commit(file, [(regions, outlines), (tiles, cells)], [regions, tiles], source)
+        return commit(file, [(regions, outlines), (tiles, _cells(coords, grid))], [regions, tiles], source)

@@ -64,7 +64,8 @@ class Ensemble:
                 scorer = Scorer(head["weight"], head["bias"], recipe.has_normal).to(self.device)
             if weights := under("classifier", state):
                 dim, rank = weights["standardizer.directions"].shape
-                shape = Shape(dim, len(recipe.classes), recipe.has_normal, recipe.selection and 2 * recipe.selection.k)
+                selected = recipe.selection.tiles if recipe.selection else None
+                shape = Shape(dim, len(recipe.classes), recipe.has_normal, selected)
                 classifier = Classifier(recipe.architecture, shape, recipe.options, rank)
                 classifier.load_state_dict(weights)
                 classifier.to(self.device).eval()

@@ -1,5 +1,6 @@
 """Feeding bags to a model: from the device while they fit there, and from their files when they do not."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ class Tiles(NamedTuple):
 
     def to(self, device: torch.device) -> "Tiles":
         return Tiles(self.features.to(device), self.grid.to(device), self.suspicion)
+
+    def thinned(self, dropout: float) -> "Tiles":
+        """Without a random share of its tiles. The rest keep their order."""
+        if not dropout:
+            return self
+        count = len(self.features)
+        rows = torch.randperm(count, device=self.features.device)[: math.ceil(count * (1 - dropout))].sort().values
+        return Tiles(self.features[rows], self.grid[rows], None if self.suspicion is None else self.suspicion[rows])
 
     def select(self, scores: NDArray[np.float32], spec: SelectSpec, bag: str) -> "Tiles":
         """The selection that `scores` [N] give, in rank order."""

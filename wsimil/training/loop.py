@@ -17,6 +17,8 @@ from wsimil.training.feed import BagSource, Tiles, batches
 from wsimil.training.optimizers import make_optimizer, set_learning_rate
 from wsimil.training.stopping import Stopping, bag_losses, class_weights
 
+_SUBTYPE_TILE_DROPOUT = 0.5
+
 
 class Examples(NamedTuple):
     """Indices into a `BagSource`, and their labels."""
@@ -85,11 +87,14 @@ def _epoch(
     device = source.device
     order, targets, weights = epoch_order(torch.tensor(examples.labels), spec, device)
     members, total, done = [examples.members[i] for i in order.tolist()], torch.zeros((), device=device), 0
+    dropout = spec.tile_dropout
+    if dropout is None:
+        dropout = 0 if model.aggregator.shape.has_normal else _SUBTYPE_TILE_DROPOUT
     model.train()
     for start in range(0, len(members), spec.batch_size):
         set_learning_rate(optimizer, spec, (epoch + start / len(members)) / spec.epochs)
         step = members[start : start + spec.batch_size]
-        for bags in batches(source[index] for index in step):
+        for bags in batches(source[index].thinned(dropout) for index in step):
             rows = slice(done, done := done + len(bags.mask))
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 output = model(bags, targets[rows], spec.shift)

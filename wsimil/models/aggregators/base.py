@@ -53,6 +53,9 @@ class Aggregator(nn.Module):
         super().__init__()
         self.shape = shape
 
+    def adapt(self, lesion_share: float) -> None:
+        """Called before training on a selection, with the median share of suspicious tiles in abnormal training bags."""
+
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         """`targets` [B] is given in training alone, and may shape nothing but `aux_loss`."""
         raise NotImplementedError

@@ -82,6 +82,15 @@ class LowRankBlock(nn.Module):
 class ILRA(Aggregator):
     """Low-rank blocks, then pooling by one learned query. Tile scores are its weights, averaged over heads."""
 
+    tuned: ClassVar[dict[str, Any]] = {
+        "width": 128,
+        "heads": 4,
+        "depth": 1,
+        "open_gates": True,
+        "lr": 3e-4,
+        "batch_size": 8,
+        "epochs": 15,
+    }
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "adam",
         "lr": 1e-4,
@@ -98,6 +107,7 @@ class ILRA(Aggregator):
         heads: PositiveInt = 8,
         depth: PositiveInt = 2,
         rank: PositiveInt = 1,
+        open_gates: bool = False,
     ) -> None:
         super().__init__(shape)
         require_heads(width, heads)
@@ -110,6 +120,10 @@ class ILRA(Aggregator):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_normal_(layer.weight)
+        for layer in self.modules() if open_gates else ():  # random gates scramble what a small cohort can teach
+            if isinstance(layer, CrossAttention) and layer.gate is not None:
+                nn.init.zeros_(layer.gate.weight)
+                nn.init.ones_(layer.gate.bias)
 
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         tiles = bags.features

@@ -20,7 +20,7 @@ from wsimil.models.aggregators.base import (
 
 _PAPER_BAG = 1024
 _GATE_RATIO = 32
-_MOST_TRUST = 1.5
+_SMALL_LESIONS = 1 / 3  # of a bag's tiles
 
 
 class QueryAttention(nn.Module):
@@ -68,18 +68,33 @@ class ChannelAttention(nn.Module):
         return self.excite(F.gelu(self.batch_norm(squeezed))).sigmoid()[:, None] * local
 
 
+class Guide(nn.Module):
+    """From tiles [B, N, W] and their log-odds [B, N], to marked tiles and a bias [B, heads, N] for attention."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.mark = nn.Parameter(torch.randn(width))
+        self.strength = nn.Buffer(torch.ones(()))
+        self.trust = nn.Buffer(torch.linspace(1.5, 0, heads)[:, None], persistent=False)
+
+    def forward(self, tiles: Tensor, suspicion: Tensor) -> tuple[Tensor, Tensor]:
+        odds = suspicion * self.strength
+        return tiles + (odds.clamp(-6, 6) / 3)[..., None] * self.mark, odds[:, None] * self.trust
+
+
 class NcIEMIL(Aggregator):
     """A class token attends to the tiles (spatial branch), then to their channel-gated copies (merge).
 
     Only the class token's row reaches the logits, so its query alone is computed. Tile scores are the
     merge's weights, averaged over heads.
 
-    `guided` is not in the paper. It adds the scorer's log-odds to the merge's energies, strongly in the first head
-    and not at all in the last, because a small cohort cannot teach attention to find a few tiles among 2K.
+    `guided` is not in the paper: a small cohort cannot teach attention to find a few tiles among 2K, so the
+    scorer's log-odds are added to each tile along a learned vector, and to the merge's energies, strongly in the
+    first head and not at all in the last. Where lesions are not small, that only passes on the scorer's errors.
     """
 
     uses_selection = True
-    tuned: ClassVar[dict[str, Any]] = {"width": 256, "guided": True, "lr": 3e-4}
+    tuned: ClassVar[dict[str, Any]] = {"width": 128, "guided": True, "lr": 1e-3, "batch_size": 8, "epochs": 15}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",
         "lr": 2e-4,
@@ -110,12 +125,17 @@ class NcIEMIL(Aggregator):
         self.merge = QueryAttention(width, heads, dropout)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, shape.classes)
-        self.guided = guided and shape.has_normal
-        self.trust = nn.Buffer(torch.linspace(_MOST_TRUST, 0, heads)[:, None], persistent=False)
+        self.guide = Guide(width, heads) if guided and shape.has_normal else None
+
+    def adapt(self, lesion_share: float) -> None:
+        if self.guide is not None:
+            self.guide.strength.fill_(lesion_share < _SMALL_LESIONS)
 
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         tiles = self.project(bags.features)
-        bias = bags.suspicion[:, None] * self.trust if self.guided and bags.suspicion is not None else 0.0
+        bias: Tensor | float = 0.0
+        if self.guide is not None and bags.suspicion is not None:
+            tiles, bias = self.guide(tiles, bags.suspicion)
         tokens = self.spatial_norm(torch.cat([self.token.expand(len(tiles), 1, -1), tiles], 1))
         attended, _ = self.spatial(tokens[:, 0], tokens, F.pad(bags.mask, (1, 0), value=True))
         if self.channel is not None:

@@ -23,6 +23,7 @@ from wsimil.models.aggregators.clam import CLAM
 class Pooling(Aggregator):
     """Classifies every tile, as Lin(ReLU(Lin x)); a subclass pools the logits."""
 
+    tuned: ClassVar[dict[str, Any]] = {"width": 256}
     paper: ClassVar[dict[str, Any]] = CLAM.paper
 
     def __init__(self, shape: Shape, *, width: PositiveInt = 512, dropout: Probability = 0.25) -> None:

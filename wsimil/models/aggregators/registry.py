@@ -42,6 +42,7 @@ _PAPER = {
     "tolerance": 0,
     "standardize": False,
     "shift": 0,
+    "tile_dropout": 0,
     "smoothing": 0,
 }
 

@@ -125,6 +125,7 @@ class TransMIL(Aggregator):
     being an approximation, it can dip below zero.
     """
 
+    tuned: ClassVar[dict[str, Any]] = {"width": 128, "heads": 4, "landmarks": 32, "lr": 3e-4, "epochs": 12}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "lookahead-radam",
         "lr": 2e-4,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wsimil.cohort.cohort import Cohort, form_cohort
 from wsimil.cohort.roster import choose_features, encoder_name
@@ -110,11 +111,13 @@ class AggregatorPlan(Plan):
             self._whole = self._features[fold], BagSource.of(self.cohort, self._features[fold], self._device)
         return self._whole[1]
 
+    def _scores(self, fold: int, index: int, selection: Selection) -> NDArray[np.float32]:
+        files = self.cohort.bags[index].files
+        return np.concatenate([file.read(file.require(selection.scores), "scores")[fold] for file in files])
+
     def _selected(self, fold: int, selection: Selection) -> BagSource:
         def select(index: int, tiles: Tiles) -> Tiles:
-            bag = self.cohort.bags[index]
-            scores = [file.read(file.require(selection.scores), "scores")[fold] for file in bag.files]
-            return tiles.select(np.concatenate(scores), selection.spec, bag.name)
+            return tiles.select(self._scores(fold, index, selection), selection.spec, self.cohort.bags[index].name)
 
         return self._source(fold).map(select)
 
@@ -124,7 +127,9 @@ class AggregatorPlan(Plan):
 
     def _build(self, fold: int, training: Examples) -> Classifier:
         cohort, spec = self.cohort, self._spec
-        shape = Shape(self._dim, len(cohort.classes), cohort.has_normal, self.selection and 2 * self.selection.k)
+        shape = Shape(
+            self._dim, len(cohort.classes), cohort.has_normal, self.selection.tiles if self.selection else None
+        )
         if self._start:
             return self._start.build(fold, shape, self.options).to(self._device)
         whiten = spec.whiten if spec.standardize and cohort.has_normal else 0
@@ -139,6 +144,10 @@ class AggregatorPlan(Plan):
         source = self._selected(fold, selection) if selection else self._source(fold)
         with seeded(seed, fold), meter(f"Fold {fold}, seed {seed}", "epochs", self._spec.epochs) as progress:
             model = self._build(fold, training)
+            if selection:
+                abnormal = [index for index, label in zip(*training, strict=True) if label]
+                shares = [(self._scores(fold, index, selection) > 0).mean() for index in abnormal]
+                model.aggregator.adapt(float(np.median(shares)))
             history = train(model, source, training, self._examples(fold, VALIDATION), self._spec, progress)
         state = nest("classifier", model.state_dict())
         if selection:

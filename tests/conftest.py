@@ -1,0 +1,49 @@
+import os
+import shutil
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+
+import pytest
+from builders import make_encoder
+
+import wsimil
+from wsimil.steps.demo_cohort import draw_cohort
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WSIMIL_STORE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A tiny local checkpoint with random weights."""
+    return str(make_encoder(tmp_path_factory.mktemp("encoder")))
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drawn")
+    draw_cohort(folder, patients=18, new=2, side_um=768)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _embedded(tmp_path_factory, drawn, encoder):
+    folder = shutil.copytree(drawn, tmp_path_factory.mktemp("embedded"), dirs_exist_ok=True)
+    wsimil.tile(folder / "slides", store=folder / "wsimil-store")
+    wsimil.embed(store=folder / "wsimil-store", encoder=encoder, device="cpu")
+    return folder
+
+
+@pytest.fixture
+def slides(drawn, tmp_path):
+    """slides/, new/, lesions/ and labels.csv of a synthetic cohort, in the working directory."""
+    shutil.copytree(drawn, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def embedded(_embedded, tmp_path):
+    """The same, tiled and embedded."""
+    shutil.copytree(_embedded, tmp_path, dirs_exist_ok=True)

@@ -1,0 +1,137 @@
+import threading
+from pathlib import Path
+
+import numpy as np
+import openslide
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from builders import damage_tile, make_encoder, make_slide, stored, versions
+from PIL import Image
+from safetensors.torch import save_file
+from torchvision.transforms.functional import normalize, to_tensor
+
+import wsimil
+from wsimil.errors import UsageError
+from wsimil.models import runner
+from wsimil.models.ctranspath import ConvStem
+from wsimil.models.encoder import load_encoder
+from wsimil.slides.synthetic import Scanner
+from wsimil.specs import DEFAULT_ENCODER
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@torch.no_grad()
+def lowest_cosine(network, file, input_px):
+    """Against OpenSlide, Pillow and float32."""
+    result, config = file.latest("embeddings"), network.pretrained_cfg
+    side = round(file.tiles_of(result).details["side"])
+    with openslide.OpenSlide(file.require_source()) as slide:
+        tiles = [slide.read_region(xy, 0, (side, side)) for xy in file.read(file.tiles_of(result), "coords").tolist()]
+    tiles = [to_tensor(tile.convert("RGB").resize((input_px, input_px), Image.Resampling.BICUBIC)) for tile in tiles]
+    expected = network.eval()(normalize(torch.stack(tiles), config["mean"], config["std"]))
+    return F.cosine_similarity(expected, torch.from_numpy(file.read(result, "features")).float()).min()
+
+
+def features(slide):
+    file = stored(slide=slide)
+    return file.read(file.latest("embeddings"), "features").astype(np.float32)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_default_encoder_matches_a_plain_float32_loop(device):
+    try:
+        network = timm.create_model(DEFAULT_ENCODER, pretrained=True, num_classes=0)
+    except Exception as error:
+        pytest.skip(f"Swin-T's weights cannot be had: {error}")
+    wsimil.tile([make_slide("a.svs", side_um=400), make_slide("b.svs", Scanner(0.2634, 256), side_um=400)])
+    wsimil.embed(device=device)
+    assert all(lowest_cosine(network, file, 224) >= 0.999 for file in stored())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_size", [1, 7, 64])
+def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size, encoder, monkeypatch):
+    monkeypatch.setattr(runner, "COMPILE_TILES", 0 if batch_size == 64 else 10**9)
+    wsimil.tile([make_slide(f"{n}.svs", Scanner(0.25 * n), n, side_um=400 + 130 * n) for n in (1, 2)])
+    assert len(wsimil.embed(encoder=encoder, batch_size=batch_size, device=device, workers=4).done) == 2
+    network = timm.create_model("test_resnet", num_classes=0, checkpoint_path=f"{encoder}/model.safetensors")
+    assert min(lowest_cosine(network, file, 64) for file in stored()) >= 0.999
+    assert np.linalg.matrix_rank(features("2")) > 3
+
+
+def test_16_bits_are_given_up_when_they_change_the_features(encoder, monkeypatch):
+    monkeypatch.setattr(runner, "reduced_precision", lambda _: torch.bfloat16)
+    wsimil.tile(make_slide("a.svs"))
+    for least, precision in ((0.9, "bfloat16"), (1.1, "float32")):
+        monkeypatch.setattr(runner, "MIN_COSINE", least)
+        wsimil.embed(encoder=encoder, force=True, device="cpu")
+        assert stored(slide="a").latest("embeddings").details["precision"] == precision
+
+
+def test_weights_enter_the_key_by_content_and_not_by_name(encoder):
+    wsimil.tile(make_slide("a.svs"))
+    wsimil.embed(encoder=encoder)
+    before, first = versions(), features("a")
+    wsimil.embed(encoder=str(make_encoder(Path("copy")) / "model.safetensors"), batch_size=3)
+    assert versions() == before
+    wsimil.embed(encoder=str(make_encoder(Path("copy"), seed=1)))
+    assert len(stored(slide="a").current("embeddings")) == 2
+    wsimil.embed(encoder=encoder)
+    assert np.array_equal(features("a"), first)
+
+
+def test_a_damaged_tile_fails_its_slide_alone(encoder):
+    damage_tile(make_slide("slides/b.svs"))
+    for name in "ac":
+        make_slide(f"slides/{name}.svs")
+    wsimil.tile("slides")
+    outcome = wsimil.embed(encoder=encoder, batch_size=5)
+    assert "damaged tile" in str(outcome.failed["b"])
+    assert [row["status"] for row in wsimil.ls()] == ["embedded", "failed", "embedded"]
+    np.testing.assert_allclose(features("a"), features("c"), rtol=0.02, atol=0.01)
+
+
+def test_a_slide_is_committed_while_the_next_has_yet_to_arrive(encoder):
+    first, second = wsimil.tile([make_slide("a.svs"), make_slide("b.svs", seed=1)]).done
+    committed = threading.Event()
+
+    def arriving():
+        yield first
+        assert committed.wait(60)
+        yield second
+
+    assert wsimil.embed(arriving(), encoder=encoder, batch_size=64, on_done=lambda _: committed.set()).done == [
+        first,
+        second,
+    ]
+
+
+def test_a_checkpoint_loads_whole_or_not_at_all(encoder):
+    state = timm.create_model("test_resnet").state_dict()
+    torch.save({"state_dict": {f"module.{name}": tensor for name, tensor in state.items()}}, "wrapped.pth")
+    assert torch.equal(
+        load_encoder("test_resnet", Path("wrapped.pth")).network.conv1[0].weight, state["conv1.0.weight"]
+    )
+    save_file({name: tensor for name, tensor in state.items() if "layer4" not in name}, "part.safetensors")
+    for name, weights, cause in [
+        ("test_resnet", Path("part.safetensors"), "lacks layer4"),
+        ("test_vit", Path(encoder, "model.safetensors"), "does not fit"),
+        ("part.safetensors", None, "--weights"),
+        ("swin_tinny", None, "timm has no model"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            load_encoder(name, weights)
+
+
+def test_ctranspath_loads_from_its_original_layout():
+    network = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0, embed_layer=ConvStem).eval()
+    original = {
+        f"layers.{int(name[7]) - 1}{name[8:]}" if ".downsample." in name else name: tensor
+        for name, tensor in network.state_dict().items()
+    }
+    torch.save({"model": original}, "ctranspath.pth")
+    loaded = load_encoder("ctranspath", Path("ctranspath.pth")).network.state_dict()
+    assert all(torch.equal(tensor, loaded[name]) for name, tensor in network.state_dict().items())
