@@ -69,7 +69,9 @@ def embed(
 
 def import_features(
     paths: Annotated[list[Path], Argument(help="Feature files, folders of them, or - to read paths from stdin.")],
-    encoder: Annotated[str | None, Option(help="What to call the features. Default: what the files say.")] = None,
+    encoder: Annotated[
+        str | None, Option(help="What to call the features. Default: as the files or folder say.")
+    ] = None,
     slide_mpp: Annotated[str | None, Option(metavar="NUMBER|TABLE", help="The slides' µm/px.")] = None,
     store: o.Store = o.STORE,
     workers: o.Workers = None,

@@ -1,5 +1,6 @@
 """`import`: features that another tool made, as slide files."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wsimil.errors import SlideError, UsageError
+from wsimil.errors import SlideError
 from wsimil.machine import cores
 from wsimil.parallel import each
 from wsimil.progress import log, meter
@@ -55,11 +56,15 @@ def import_features(
     force: bool = False,
     on_done: OnDone = None,
 ) -> Outcome:
-    """Import CLAM's, TRIDENT's or STAMP's feature files, or bare .pt and .npy bags, under the name `encoder`."""
+    """Import CLAM's, TRIDENT's or STAMP's feature files, or bare .pt and .npy bags.
+
+    They are called `encoder`, or else what the files say, or else after their folder: features of different names
+    never serve one cohort.
+    """
     files, resolutions = find_bags(as_paths(paths)), Resolutions.of(slide_mpp)
     origin = _commonest(files)
-    if not (encoder := encoder or origin.encoder):
-        raise UsageError("these files do not say which encoder made them", "name it with --encoder")
+    folder = Path(os.path.commonpath([file.absolute().parent for file in files])).resolve()
+    encoder = encoder or origin.encoder or f"{folder.parent.name}/{folder.name}"
     tiles = Method("tiles", 1, {"imported": encoder})
     notes = {"encoder": encoder, "origin": origin._asdict()}
     importer = Importer(
@@ -107,12 +112,8 @@ class Importer:
         bag = read_bag(path, mpp)
         features = self._checked(path, bag)
         identity = xxhash.xxh3_128_hexdigest(features.data)
-        if (
-            old
-            and not self.force
-            and identity != old.fingerprint
-            and (first := file.tiles_of(old).details["file"]) != place["file"]
-        ):
+        first = file.tiles_of(old).details["file"] if old and identity != old.fingerprint else place["file"]
+        if first != place["file"] and not self.force:
             raise SlideError(
                 f"{file.slide} already has other features of this name, from {first}",
                 "give another --encoder name, or pass --force to replace them",

@@ -54,7 +54,7 @@ class Aggregator(nn.Module):
         self.shape = shape
 
     def adapt(self, lesion_share: float) -> None:
-        """Called before training on a selection, with the median share of suspicious tiles in abnormal training bags."""
+        """Told, before training on a selection, the median share of suspicious tiles in abnormal training bags."""
 
     def forward(self, bags: Bags, targets: Tensor | None = None) -> BagOutput:
         """`targets` [B] is given in training alone, and may shape nothing but `aux_loss`."""
