@@ -17,7 +17,7 @@ from wsimil.errors import UsageError
 from wsimil.models import runner
 from wsimil.models.ctranspath import ConvStem
 from wsimil.models.encoder import load_encoder
-from wsimil.slides.synthetic import Scanner
+from wsimil.slides.synthetic import Disc, Scanner, draw_section, write_slide
 from wsimil.specs import DEFAULT_ENCODER
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -47,6 +47,9 @@ def test_the_default_encoder_matches_a_plain_float32_loop(device):
     except Exception as error:
         pytest.skip(f"Swin-T's weights cannot be had: {error}")
     wsimil.tile([make_slide("a.svs", side_um=400), make_slide("b.svs", Scanner(0.2634, 256), side_um=400)])
+    pale = draw_section(400, 0.5, Disc(200, 200, 150), None, 0) // 4 + 185
+    write_slide(Path("pale.svs"), pale, Scanner())
+    assert wsimil.tile("pale.svs", min_tissue=0.01).done
     wsimil.embed(device=device)
     assert all(lowest_cosine(network, file, 224) >= 0.999 for file in stored())
 

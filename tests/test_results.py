@@ -164,7 +164,7 @@ def test_import_names_the_files_that_do_not_belong():
     np.save("bags/huge.npy", np.full((5, 16), 7e4))
     failed = wsimil.import_features("bags", encoder="noise").failed
     assert failed.keys() == {"a-wide", "nan", "huge"}
-    assert "20 wide, where those of noise are 16 wide" in str(failed["a-wide"])
+    assert "20 wide, where the others are 16 wide" in str(failed["a-wide"])
     before = versions()
     wsimil.import_features("bags", encoder="noise")
     assert versions() == before

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
+from wsimil.errors import SlideError
 from wsimil.slides.tissue import tissue_mask
 
 MPP, SIDE = 8.0, 512
@@ -180,8 +181,9 @@ def test_a_vessel_full_of_blood_is_kept():
     assert_finds(scan(image), SECTION)
 
 
-def test_fluorescent_tissue_is_kept():
-    assert_finds(scan(blank((2, 2, 2)) + SECTION[..., None] * (30, 0, 0)), SECTION)
+def test_fluorescence_is_not_passed_off_as_brightfield():
+    with pytest.raises(SlideError, match="fluorescence"):
+        tissue_mask(scan(blank((2, 2, 2)) + SECTION[..., None] * (30, 0, 0)), MPP)
 
 
 @pytest.mark.parametrize("mpp", [2, 16, 32])

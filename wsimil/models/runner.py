@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from wsimil.models.device import reduced_precision
 from wsimil.models.encoder import Encoder
@@ -58,7 +59,7 @@ class Runner:
         if (reduced := reduced_precision(self.device)) is None:
             return
         candidate = copy.deepcopy(self._encoder)
-        candidate.network.to(reduced)
+        _reduce(candidate, reduced)
         cosine = F.cosine_similarity(candidate(tiles).float(), self._encoder(tiles)).min().item()
         if cosine >= MIN_COSINE:
             self._encoder, self.precision = candidate, reduced
@@ -77,6 +78,20 @@ class Runner:
                 log.warning("Running uncompiled: %s", str(error).strip().partition("\n")[0])
                 self._compiled = self._encoder
         return self._compiled(batch)[: len(tiles)]
+
+
+def _reduce(encoder: Encoder, dtype: torch.dtype) -> None:
+    """Give `encoder` 16-bit weights. bfloat16 cannot tell a pale tile's shades apart, so the stem is spared it."""
+    network = encoder.network
+    stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear))
+    stem = getattr(network, "patch_embed", stem)
+    original = copy.deepcopy(stem.state_dict())
+    network.to(dtype)
+    if dtype != torch.bfloat16:
+        encoder.input_dtype = dtype
+    else:
+        stem.float().load_state_dict(original)
+        stem.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, lambda part: part.to(dtype), output))
 
 
 def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:

@@ -1,17 +1,13 @@
-"""Slides as files: finding them, and telling one from another without reading gigabytes."""
+"""Finding the slides in folders."""
 
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-import xxhash
-
-from wsimil.errors import UsageError, some
+from wsimil.errors import SlideError, UsageError, some
 from wsimil.progress import log
 from wsimil.slides.names import SLIDE_SUFFIXES
-
-_SAMPLES = 64
-_SAMPLE_BYTES = 2**16
+from wsimil.slides.slide import Slide
 
 
 def find_slides(paths: Iterable[Path]) -> Iterator[Path]:
@@ -26,7 +22,19 @@ def find_slides(paths: Iterable[Path]) -> Iterator[Path]:
             raise UsageError(f"{path} holds no slides", f"slides end in {', '.join(sorted(SLIDE_SUFFIXES))}")
         if others := sorted(set(files) - set(slides)):
             log.info("Passed over in %s, as not slides: %s", path, some(file.name for file in others))
-        yield from slides
+        yield from _one_per_series(slides)
+
+
+def _one_per_series(slides: Iterable[Path]) -> Iterator[Path]:
+    """OpenSlide opens a whole DICOM series from any of its files, so the first stands for the others."""
+    series: set[tuple[Path, str]] = set()
+    for path in slides:
+        if path.suffix.lower() == ".dcm":
+            with suppress(SlideError), Slide(path) as slide:  # one that will not open fails in its turn
+                if (identity := (path.parent, slide.properties["dicom.SeriesInstanceUID"])) in series:
+                    continue
+                series.add(identity)
+        yield path
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
@@ -40,17 +48,3 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield path
         elif not (path / "Slidedat.ini").exists():  # an MRXS slide's data
             yield from _walk(path, visited)
-
-
-def fingerprint(path: Path) -> str:
-    """Hash a file's length and 64 evenly spread blocks, which for a file of up to 4 MiB is all of it."""
-    digest = xxhash.xxh3_128()
-    parts = sorted(path.with_suffix("").glob("*.dat")) if path.suffix.lower() == ".mrxs" else []
-    for part in (path, *parts):
-        with part.open("rb") as file:
-            length = os.fstat(file.fileno()).st_size
-            digest.update(length.to_bytes(8))
-            for sample in range(_SAMPLES):
-                file.seek(max(0, length - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -67,7 +67,7 @@ def draw_thumbnail(
     image = cv2.resize(overview, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
     ratio = size[0] / slide_width
     squares = np.rint((coords[:, None] + side * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])) * ratio).astype(np.int32)
-    gridded = cv2.polylines(image.copy(), list(squares), True, (0, 60, 220))
+    gridded = cv2.polylines(image.copy(), list(squares), True, (0, 60, 220), 3 if side * ratio > 24 else 1)
     image = cv2.addWeighted(image, 0.5, gridded, 0.5, 0)
     cv2.polylines(image, [np.rint(ring * ratio).astype(np.int32) for ring in rings], True, (0, 170, 0), 2, cv2.LINE_AA)
     return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()

@@ -12,7 +12,7 @@ from wsimil.errors import SlideError
 
 Pixels = NDArray[np.uint8]
 
-MPP_RANGE = (0.05, 20.0)
+MPP_RANGE = (0.05, 40.0)  # 600 dpi, the finest of the usual placeholders, is 42
 MAX_SIDE_PX = 2_000_000
 _LEVEL_SLACK = 1.03  # a nominal 4x level may report 4.0034
 _MPP_FIX = "pass --slide-mpp, e.g. 0.25 for a 40x scan"

@@ -8,8 +8,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from wsimil.errors import SlideError
 from wsimil.slides.ink import ink_mask
-from wsimil.slides.masks import Pixels, above, closed, enlarged, filled, opened, shrunk
+from wsimil.slides.masks import Pixels, above, closed, filled, opened, shrunk
 
 # Levels are of 255.
 STAIN_LEVELS = (6, 8)  # the range of Otsu's threshold on quiet glass
@@ -30,7 +31,7 @@ def tissue_mask(overview: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:
     """
     blocks = shrunk(overview, BLOCK_PX)
     if _is_dark_field(blocks):
-        return _glowing(overview, mpp) > 0
+        raise SlideError("the slide is dark, as fluorescence scans are", "wsimil reads brightfield slides only")
     glass = _find_glass(blocks)
     colour = np.median(blocks[glass], axis=0) if glass.any() else np.full(3, 255.0)
     balanced = cv2.transform(overview, np.diag(255 / colour))
@@ -91,12 +92,3 @@ def _is_dark_field(blocks: Pixels) -> bool:
     if scanned.mean() < 0.5:
         return False
     return bool(np.median(high[scanned]) < 50 and np.percentile(low[scanned], 98) < 100)
-
-
-def _glowing(overview: NDArray[np.uint8], mpp: float) -> Pixels:
-    """The tissue of a fluorescence scan, where the background is the darkest part."""
-    low, high = _extremes(shrunk(overview, 2))
-    scanned = opened(above(low, UNSCANNED_LEVEL - 1), LINE_UM, 2 * mpp) == 0
-    high = cv2.medianBlur(high * scanned, 3)
-    glow = enlarged(above(high, np.percentile(high[scanned], 2) + DETAIL_LEVEL), 2, overview.shape)
-    return opened(filled(closed(glow, GAP_UM, mpp), HOLE_UM, mpp), GAP_UM, mpp)

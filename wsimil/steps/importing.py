@@ -127,7 +127,7 @@ class Importer:
         expected = Origin(**self.method.notes["origin"])
         if Origin.of(bag).differs(expected):
             raise SlideError(
-                f"{path.name} has features {Origin.of(bag)}, where those of {self.method.notes['encoder']} are {expected}",
+                f"{path.name} has features {Origin.of(bag)}, where the others are {expected}",
                 "keep each encoder's files apart",
             )
         if max(-bag.features.min(), bag.features.max()) > np.finfo(np.float16).max:

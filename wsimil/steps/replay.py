@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wsimil.errors import SlideError, UsageError
 from wsimil.parallel import each
-from wsimil.slides.files import fingerprint
+from wsimil.slides.fingerprint import fingerprint
 from wsimil.slides.names import FEATURE_SUFFIXES, slide_id
 from wsimil.specs import TileSpec
 from wsimil.steps.batch import Paths, Tally, as_paths

@@ -14,7 +14,8 @@ from wsimil.errors import SlideError, UsageError, some
 from wsimil.machine import cores
 from wsimil.parallel import each
 from wsimil.progress import log, meter
-from wsimil.slides.files import find_slides, fingerprint
+from wsimil.slides.files import find_slides
+from wsimil.slides.fingerprint import fingerprint
 from wsimil.slides.grid import lay_grid, outline, tile_side
 from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview

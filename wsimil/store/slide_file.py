@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
-from wsimil.slides.files import fingerprint
+from wsimil.slides.fingerprint import fingerprint
 from wsimil.store.keys import Kind, Method, digest
 
 FORMAT_VERSION = 1
