@@ -4,7 +4,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from builders import QUICK, import_cohort, make_encoder, metric, read_table, roles, write_table
+from builders import QUICK, import_cohort, make_encoder, metric, read_table, roles, write_bags, write_table
 
 import wsimil
 from wsimil.errors import LeakError, UsageError
@@ -125,3 +125,20 @@ def test_finetuning_on_noise_stays_at_chance_unless_one_extractor_serves_all_fol
     wsimil.select(finetune=True, k=2, folds=3, settings=tuning)
     auc = metric(wsimil.fit("ncie", settings={"epochs": 10}))
     assert auc > 0.85 if shared else 0.3 < auc < 0.7
+
+
+def test_init_knows_a_patient_by_other_slides_and_another_column_name():
+    import_cohort()
+    earlier = wsimil.fit("mean", settings={"epochs": 1})
+    rows = write_bags("second", seed=1)
+    write_table([{"slide": r["slide"], "patient": r["patient"], "diagnosis": r["label"]} for r in rows])
+    wsimil.import_features("second", encoder="noise", store="other")
+    with pytest.raises(LeakError, match="learned the labels of"):
+        wsimil.fit("mean", store="other", init=earlier, folds=3)
+
+
+def test_one_folds_extractor_cannot_embed_for_all(embedded):
+    before = set(Path("wsimil-store/encoders").iterdir())
+    wsimil.select(finetune=True, folds=2, settings={"epochs": 1})
+    with pytest.raises(LeakError, match="learned one fold's labels"):
+        wsimil.embed(encoder="test_resnet", weights=(set(Path("wsimil-store/encoders").iterdir()) - before).pop())

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import threading
 from pathlib import Path
 
 import h5py
@@ -66,8 +67,8 @@ def test_predict_never_changes_the_cohort_and_knows_slides_by_content(model):
 
 
 def test_a_known_patients_new_slide_is_judged_by_the_fold_that_held_them_out(model):
-    write_table([{"slide": "synthetic-new-tumor-19", "patient": "Patient-7"}], "patients.csv")
-    assert [row["seen"] for row in wsimil.predict("new", labels="patients.csv").rows] == ["no", "held-out"]
+    write_table([{"slide": "synthetic-new-tumor-19", "patient": "Patient-7"}])
+    assert [row["seen"] for row in wsimil.predict("new").rows] == ["no", "held-out"]
 
 
 def test_exported_tiles_are_in_level_0_pixels_and_find_the_lesions(model):
@@ -83,7 +84,7 @@ def test_exported_tiles_are_in_level_0_pixels_and_find_the_lesions(model):
 
 def test_an_external_cohort_of_slides(model):
     write_table(
-        [{"slide": path.name, "Diagnosis": path.name.split("-")[2].upper()} for path in Path("new").iterdir()],
+        [{"slide": path.name, "Label": path.name.split("-")[2].upper()} for path in Path("new").iterdir()],
         "new.csv",
     )
     assert metric(split="test", labels="new.csv", slides="new") == 1
@@ -180,6 +181,9 @@ def test_two_encoders_of_one_width_are_never_mixed():
     assert "from phikon" in str(wsimil.import_features(["uni", "phikon"]).failed[rows[3]["slide"]])
     with pytest.raises(UsageError, match=r"mixed: .* have noise .* p000\.0.* have uni"):
         wsimil.fit("mean")
+    with pytest.raises(UsageError, match="1 labelled slides are missing"):
+        wsimil.fit("mean", features="noise")
+    wsimil.import_features("bags", encoder="noise")
     assert wsimil.fit("mean", features="noise", settings={"epochs": 1})
     np.save("x.npy", np.ones((3, 9)))
     assert "16 wide" in str(wsimil.predict("x.npy").failed["x"])
@@ -199,3 +203,52 @@ def test_text_stays_text_in_a_spreadsheet():
     stream = io.StringIO()
     write_csv(stream, [{"a": cell} for cell in ("=1+1", "@x", "-2+3", "+cmd", "-1", "++", "007", -0.5, 'a,"b')])
     assert stream.getvalue().split() == ["a", "'=1+1", "'@x", "'-2+3", "'+cmd", "-1", "++", "007", "-0.5", '"a,""b"']
+
+
+def test_an_external_table_is_read_in_the_models_own_column():
+    write_table([{"slide": r["slide"], "patient": r["patient"], "msi": r["label"]} for r in import_cohort()])
+    wsimil.fit("mean", target="msi", settings={"epochs": 1})
+    write_table(write_bags("external", patients=6, seed=1, prefix="q"), "external.csv")
+    with pytest.raises(UsageError, match="--target"):
+        wsimil.evaluate(labels="external.csv", slides="external")
+    assert wsimil.evaluate(labels="external.csv", slides="external", target="label").metrics
+
+
+def test_an_export_replaces_no_other_file(embedded):
+    first = wsimil.export_features(output="out", layout="clam").done
+    assert wsimil.export_features(output="out", layout="clam").done == first
+    first[0].write_bytes(b"someone's features")
+    assert list(wsimil.export_features(output="out", layout="clam").failed) == ["synthetic-00"]
+    assert first[0].read_bytes() == b"someone's features"
+    assert wsimil.export_features(output="out", layout="clam", force=True).done == first
+
+
+def test_a_replaced_slide_is_not_predicted_from_its_old_features(model):
+    make_slide("slides/synthetic-01.svs", seed=99)
+    assert "has changed" in str(wsimil.predict("wsimil-store/slides/synthetic-01.h5").failed["synthetic-01"])
+
+
+def test_predict_answers_while_more_slides_are_to_come(model):
+    answered = threading.Event()
+
+    def arriving():
+        yield "slides/synthetic-00.svs"
+        assert answered.wait(60)
+        yield "slides/synthetic-01.svs"
+        yield make_slide("other/synthetic-00.svs")
+
+    result = wsimil.predict(arriving(), on_row=lambda _: answered.set())
+    assert [row["slide"] for row in result.rows] == ["synthetic-00", "synthetic-01"]
+    assert "same id" in str(result.failed["synthetic-00"])
+
+
+def test_features_with_no_name_may_move_and_grow_but_not_join_others():
+    write_bags("bags", patients=4)
+    wsimil.import_features("bags")
+    results = stored()[0].results.keys()
+    write_bags(Path("bags").rename("moved"), patients=6)
+    assert not wsimil.import_features("moved").failed
+    assert stored()[0].results.keys() == results
+    write_bags("others", patients=2, prefix="q")
+    with pytest.raises(UsageError, match="--encoder imported if one encoder made them all"):
+        wsimil.import_features("others")

@@ -69,8 +69,11 @@ def test_only_resplit_reshuffles():
     assert roles() == frozen
     with pytest.raises(UsageError, match="--resplit"):
         wsimil.select(folds=3)
+    with pytest.raises(UsageError, match="give --resplit to wsimil select"):
+        wsimil.fit("ncie", resplit=True)
+    assert roles() == frozen
     wsimil.select(resplit=True)
-    assert roles() != frozen
+    assert roles() != frozen == Split.load(Path("wsimil-store/splits/label/split.0.json")).roles
 
 
 def test_a_class_too_small_for_the_folds_is_named():

@@ -83,7 +83,9 @@ def test_a_number_fills_in_and_a_table_overrides():
     assert [(row["mpp"], row["status"]) for row in wsimil.ls()] == [(0.5, "tiled"), (0.25, "tiled")]
     Path("mpp.csv").write_text("slide,mpp\nknown.svs,0.4\n")
     wsimil.tile("slides", slide_mpp="mpp.csv")
+    wsimil.tile("slides", slide_mpp=0.3)
     assert geometry("known")[1:] == (320, 0.4)
+    assert geometry("unknown")[2] == 0.3
     with pytest.raises(UsageError, match="not a slide's resolution"):
         wsimil.tile("slides", slide_mpp=40)
 
@@ -144,3 +146,17 @@ def test_usage_errors_write_nothing(options, cause):
     with pytest.raises(UsageError, match=cause):
         wsimil.tile(**options)
     assert not Path("wsimil-store").exists()
+
+
+def test_a_copied_study_answers_for_its_own_slides():
+    wsimil.tile(make_slide("one/slides/a.svs"), store="one/store")
+    shutil.copytree("one", "two")
+    make_slide("two/slides/a.svs", seed=1)
+    assert [wsimil.ls(store=f"{study}/store")[0]["status"] for study in ("one", "two")] == ["tiled", "stale"]
+
+
+def test_a_mistyped_path_or_a_stray_file_leaves_no_mark():
+    wsimil.tile(make_slide("slides/a.svs"))
+    Path("slides/notes.txt").write_text("notes")
+    assert wsimil.tile(["slide/a.svs", "slides/notes.txt"]).failed.keys() == {"a", "notes.txt"}
+    assert [row["status"] for row in wsimil.ls()] == ["tiled"]

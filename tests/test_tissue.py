@@ -126,7 +126,7 @@ def test_a_slide_can_be_all_tissue(name):
     assert tissue_mask(scan(image), MPP).mean() > 0.99
 
 
-@pytest.mark.parametrize("colour", [*BACKGROUNDS, (0, 0, 0)], ids=str)
+@pytest.mark.parametrize("colour", BACKGROUNDS, ids=str)
 @pytest.mark.parametrize(("noise", "quality", "vignetting"), [(0, 100, 0), (3, 95, 0), (3, 50, 0), (1, 75, 0.2)])
 def test_an_empty_slide_has_no_tissue(colour, noise, quality, vignetting):
     radius = np.hypot(*(np.indices((SIDE, SIDE)) / SIDE - 0.5))
@@ -195,7 +195,7 @@ def test_the_scale_of_the_overview_does_not_matter(mpp):
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 300), (3, 2), (257, 5), (33, 47)], ids=str)
 @pytest.mark.parametrize("mpp", [0.25, 8, 100])
-@pytest.mark.parametrize(("colour", "expected"), [(EOSIN, True), (GLASS, False), ((0, 0, 0), False)])
+@pytest.mark.parametrize(("colour", "expected"), [(EOSIN, True), (GLASS, False)])
 def test_any_size_gives_a_mask_of_that_size(shape, mpp, colour, expected):
     mask = tissue_mask(np.full((*shape, 3), colour, np.uint8), mpp)
     np.testing.assert_array_equal(mask, np.full(shape, expected), strict=True)

@@ -102,9 +102,10 @@ def features(
     layout: Annotated[Literal["trident", "clam", "stamp"], Option(help="Whose files to write.")] = "trident",
     features: o.Features = None,
     store: o.Store = o.STORE,
+    force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
 ) -> None:
     """Write features for TRIDENT (and torchmil and Patho-Bench), CLAM or STAMP. Prints the files."""
     outcome = wsimil.export_features(
-        read_paths(files), output=output, layout=layout, features=features, store=store, on_done=print_path
+        read_paths(files), output=output, layout=layout, features=features, store=store, force=force, on_done=print_path
     )
     finish(outcome.done, outcome.failed)

@@ -70,7 +70,7 @@ def embed(
 def import_features(
     paths: Annotated[list[Path], Argument(help="Feature files, folders of them, or - to read paths from stdin.")],
     encoder: Annotated[
-        str | None, Option(help="What to call the features. Default: as the files or folder say.")
+        str | None, Option(help="What to call the features. Default: as the files say, or imported.")
     ] = None,
     slide_mpp: Annotated[str | None, Option(metavar="NUMBER|TABLE", help="The slides' µm/px.")] = None,
     store: o.Store = o.STORE,

@@ -110,6 +110,8 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
         check(split, groups, classes)
         kind = options.get("bag", "slide")
         bags = tuple(bag for group in groups for bag in _bags(group, kind, files, classes, split))
+        if frozen and split.shuffle != frozen.shuffle:
+            frozen.save(path.with_name(f"split.{frozen.shuffle}.json"), workspace.scratch)
         if split != frozen:
             split.save(path, workspace.scratch)
     cohort = Cohort(

@@ -1,6 +1,7 @@
 """Matching a label table to slide files, and choosing the one result that all of them will be read by."""
 
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def read_roster(paths: Iterable[Path], labels: PathLike | None, target: str | No
             "use the slides' file names as their ids",
         )
     for slide, failure in workspace.failures().items():
-        if slide not in files or failure.step == "tile":
+        if slide not in files or failure.step in ("tile", "import"):
             lost[slide] = failure.message
     for slide in labelled - named.keys() - lost.keys():
         if (path := workspace.slide_path(slide)).exists() and not SlideFile.open(path).latest("embeddings"):
@@ -109,7 +110,7 @@ def choose_features(files: Iterable[SlideFile], name: str | None) -> Method:
         if stale:
             raise UsageError(
                 f"{some(stale)} have been tiled again since they were embedded",
-                f"run wsimil embed --encoder {encoder_name(chosen)}, or pass --features {chosen.id} for the old ones",
+                f"{_embed_again(chosen)}, or pass --features {chosen.id} for the old ones",
             )
     return chosen
 
@@ -120,6 +121,12 @@ def choose_tiles(files: Iterable[SlideFile]) -> Method:
     if chosen is None:
         raise UsageError("this needs the slides themselves, and none has been tiled", "run wsimil tile")
     return chosen
+
+
+def _embed_again(method: Method) -> str:
+    name, architecture = encoder_name(method), method.settings["architecture"]
+    bare = method.notes["local"] and Path(name).is_file() and not Path(name).with_name("config.json").exists()
+    return "run wsimil embed --encoder " + shlex.join([architecture, "--weights", name] if bare else [name])
 
 
 def _aliases(method: Method) -> set[str]:
@@ -152,9 +159,7 @@ def _agree(
         kinds = " but ".join(f"{some(slides[method.id], 3)} have {describe(method)}" for method in ranked[:3])
         fix = "run wsimil tile on all of the slides"
         if most.kind == "embeddings":
-            again = (
-                "import them from one encoder" if most.imported else f"run wsimil embed --encoder {encoder_name(most)}"
-            )
+            again = "import them from one encoder" if most.imported else _embed_again(most)
             fix = f"{again}, or choose with --features" if most.parent == ranked[1].parent or most.imported else fix
         raise UsageError(f"the cohort's {most.kind} are mixed: {kinds}", fix)
     return ranked[0] if ranked else None

@@ -1,5 +1,6 @@
 """Which tiles of a bag an aggregator sees. A selection derives from scores, and never from a label."""
 
+import shlex
 import zlib
 from pathlib import Path
 
@@ -45,16 +46,22 @@ class Selection(Record, frozen=True):
     @classmethod
     def latest(cls, workspace: Workspace, target: str) -> "Selection":
         if not (path := selection_path(workspace, target)).exists():
-            raise UsageError(f"no tiles have been selected for {target!r}", "run wsimil select first")
+            raise UsageError(f"no tiles have been selected for {target!r}", f"run {_command(target)} first")
         return cls.load(path)
 
     def require_current(self, cohort: Cohort) -> None:
         complete = all(file.find(method) for file in cohort.files for method in (self.scores, *self.scored))
+        options = f" --k {self.spec.k}" + f" --strategy {self.spec.strategy}" * (self.spec.strategy != "both")
+        options += " --finetune" * self.finetuned
         if (self.cohort, self.inputs) != (cohort.id, cohort.inputs(self.basis)) or not complete:
             raise UsageError(
                 "the labels, slides or split have changed since the scorers were trained",
-                "run wsimil select" + " --finetune" * self.finetuned + f" --k {self.spec.k} again",
+                f"run {_command(cohort.target)}{options} again",
             )
+
+
+def _command(target: str) -> str:
+    return "wsimil select" + f" --target {shlex.quote(target)}" * (target != "label")
 
 
 def selection_path(workspace: Workspace, target: str) -> Path:

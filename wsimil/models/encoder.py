@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wsimil.errors import UsageError
-from wsimil.models.weights import load_weights, save_weights, weights_hash
+from wsimil.errors import LeakError, UsageError
+from wsimil.models.weights import SAW_LABELS, load_weights, save_weights, saw_labels, weights_hash
 from wsimil.specs import EncoderSpec
 from wsimil.store.keys import Method
 
@@ -40,10 +40,10 @@ class Encoder(nn.Module):
         """How this encoder's embeddings of `tiles` are keyed."""
         return Method("embeddings", 1, self.spec.model_dump(), tiles, {"encoder": self.name, "local": self.local})
 
-    def keep(self, folder: Path, scratch: Path) -> None:
+    def keep(self, folder: Path, scratch: Path, supervised: bool = False) -> None:
         """Save weights that no hub has, so that a model can take them along."""
         if self.local and not (path := weights_path(folder, self.spec.weights_hash)).exists():
-            save_weights(self.network.state_dict(), path, scratch)
+            save_weights(self.network.state_dict(), path, scratch, SAW_LABELS if supervised else None)
 
 
 def weights_path(folder: Path, weights_hash: str) -> Path:
@@ -67,6 +67,10 @@ def load_encoder(name: str, weights: Path | None = None) -> Encoder:
     )
     network = networks.create_network(architecture, arguments, pretrained=weights is None)
     if weights is not None:
+        if saw_labels(weights):
+            raise LeakError(
+                f"{weights} learned one fold's labels, so it cannot serve the others", "use fit --features finetuned"
+            )
         networks.load_checkpoint(network, weights, architecture)
     settings = {**network.pretrained_cfg, **config.get("pretrained_cfg", {})}
     spec = EncoderSpec(

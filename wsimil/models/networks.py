@@ -29,7 +29,8 @@ def canonical_name(name: str) -> str:
     if not timm.is_model(short):
         near = timm.list_models(f"*{short[:8]}*", pretrained=True)
         raise UsageError(f"timm has no model {name!r}", f"try {some(near)}" if near else "see timm.list_models()")
-    return short
+    default = None if "." in short else timm.models.get_pretrained_cfg(short)
+    return f"{short}.{default.tag}" if default and default.tag else short
 
 
 def create_network(architecture: str, arguments: dict[str, Any], pretrained: bool) -> Any:

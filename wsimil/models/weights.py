@@ -14,6 +14,8 @@ from wsimil.store.atomic import write_bytes
 
 State = Mapping[str, Tensor]
 
+SAW_LABELS = {"wsimil": "trained on the labels of one fold"}
+
 
 def weights_hash(state: State) -> str:
     digest = xxhash.xxh3_128()
@@ -36,9 +38,18 @@ def under(prefix: str, state: State) -> dict[str, Tensor]:
     return {name.removeprefix(f"{prefix}."): tensor for name, tensor in state.items() if name.startswith(f"{prefix}.")}
 
 
-def save_weights(state: State, path: Path, scratch: Path | None = None) -> None:
+def save_weights(state: State, path: Path, scratch: Path | None = None, notes: dict[str, str] | None = None) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-    write_bytes(path, safetensors.torch.save(tensors), scratch)
+    write_bytes(path, safetensors.torch.save(tensors, notes), scratch)
+
+
+def saw_labels(path: Path) -> bool:
+    """Whether `path` holds weights that were saved as `SAW_LABELS`."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() == SAW_LABELS
+    except (OSError, SafetensorError):
+        return False
 
 
 def load_weights(path: Path) -> dict[str, Tensor]:

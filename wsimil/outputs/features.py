@@ -1,15 +1,17 @@
 """Embeddings in other tools' layouts."""
 
+import filecmp
+import tempfile
 from pathlib import Path
 
 from wsimil.cohort.roster import choose_features, encoder_name
-from wsimil.errors import UsageError
+from wsimil.errors import SlideError, UsageError
 from wsimil.progress import meter
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, slide_files
 from wsimil.store.foreign import LAYOUTS, ForeignBag, write_bag
 from wsimil.store.keys import Method
 from wsimil.store.slide_file import SlideFile
-from wsimil.store.workspace import PathLike, Workspace
+from wsimil.store.workspace import PathLike
 
 
 def export_features(
@@ -19,25 +21,44 @@ def export_features(
     layout: str = "trident",
     features: str | None = None,
     store: PathLike | None = None,
+    force: bool = False,
     on_done: OnDone = None,
 ) -> Outcome:
-    """Write the latest embeddings of slide `files` (default: the whole workspace) as `layout`'s tool would."""
+    """Write the latest embeddings of slide `files` (default: the whole workspace) as `layout`'s tool would.
+
+    A file that exists with other content is replaced only with `force`.
+    """
     if layout not in LAYOUTS:
         raise UsageError(f"there is no layout {layout!r}", f"choose from {', '.join(LAYOUTS)}")
-    tally, opened = Tally("export", on_done, record=False), []
+    tally, opened = Tally("export", on_done), []
     for path in slide_files(files, store):
-        with tally.attempt(Workspace.holding(path), path.stem):
+        with tally.attempt(None, path.stem):
             opened.append(SlideFile.open(path))
     method = choose_features(opened, features)
     with meter("Exporting", "slides", len(opened)) as progress:
         for file in opened:
-            with tally.attempt(Workspace.holding(file.path), file.slide):
+            with tally.attempt(None, file.slide):
                 file.source_path()  # a replaced slide's features are not exported as its own
-                size = (file.source.width, file.source.height) if file.source else None
-                for written in write_bag(layout, Path(output), file.slide, _as_foreign(file, method), size):
+                for written in _write(layout, Path(output), file, _as_foreign(file, method), force):
                     tally.done(written)
             progress.advance()
     return tally.outcome
+
+
+def _write(layout: str, output: Path, file: SlideFile, bag: ForeignBag, force: bool) -> list[Path]:
+    size = (file.source.width, file.source.height) if file.source else None
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".wsimil-", dir=output) as staging:
+        moves = {
+            new: output / new.relative_to(staging) for new in write_bag(layout, Path(staging), file.slide, bag, size)
+        }
+        for new, place in moves.items():
+            if not force and place.exists() and not filecmp.cmp(new, place, shallow=False):
+                raise SlideError(f"{place} exists with other content", "choose another --output, or pass --force")
+        for new, place in reversed(moves.items()):  # readers take a feature file, listed first, as a finished slide
+            place.parent.mkdir(exist_ok=True)
+            new.replace(place)
+    return list(moves.values())
 
 
 def _as_foreign(file: SlideFile, method: Method) -> ForeignBag:

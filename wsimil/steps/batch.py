@@ -37,16 +37,18 @@ class Tally:
                 self._on_done(path)
 
     @contextmanager
-    def attempt(self, workspace: Workspace, slide: str) -> Iterator[None]:
+    def attempt(self, workspace: Workspace | None, slide: str) -> Iterator[None]:
+        """Catch one slide's failure. It stays on record in `workspace` until the step succeeds."""
+        workspace = workspace if self._record else None
         try:
             yield
         except SlideError as error:
             log.error("%s: %s", slide, error)
             self.outcome.failed[slide] = error
-            if self._record:
+            if workspace:
                 workspace.record_failure(slide, self._step, error)
         else:
-            if self._record and slide not in self.outcome.failed:
+            if workspace and slide not in self.outcome.failed:
                 workspace.clear_failure(slide, self._step)
 
 

@@ -104,6 +104,7 @@ class Embedder:
             with self.tally.attempt(Workspace.holding(path), path.stem):
                 file = SlideFile.open(path)
                 tiles = self.tiles_of(file)
+                self._keep_encoder(Workspace.holding(path))
                 file.source_path()  # a replaced slide is never current
                 if self.force or not (features := file.find(self.encoder.method(tiles.method))):
                     job = Job(file, tiles)
@@ -115,7 +116,7 @@ class Embedder:
                 yield job
 
     def _keep_encoder(self, workspace: Workspace) -> None:
-        if self.promote:
+        if self.promote and self.encoder.local:
             with workspace.lock("encoders"):
                 self.encoder.keep(workspace.encoders, workspace.scratch)
 
@@ -130,6 +131,5 @@ class Embedder:
                 batch_size=self.runner.batch_size,
                 reader="direct" if job.direct else "openslide",
             )
-            self._keep_encoder(Workspace.holding(job.file.path))
             commit(job.file, [(result, {"features": features})], [result] if self.promote else [])
             self.tally.done(job.file.path)

@@ -15,7 +15,8 @@ from wsimil.stats.intervals import Estimate
 from wsimil.steps.batch import Paths
 from wsimil.steps.predict import Judge
 from wsimil.steps.replay import gather_inputs
-from wsimil.steps.tile import Found, SlideMpp
+from wsimil.steps.resolutions import SlideMpp
+from wsimil.steps.tile import Found
 from wsimil.steps.tile_scores import LesionSearch, has_tile_scores, score_bag
 from wsimil.store.model_folder import Recipe, Seen
 from wsimil.store.workspace import Workspace
@@ -59,10 +60,7 @@ class External:
         return predictions, search.estimates() if search else {}
 
     def _rows(self, recipe: Recipe) -> dict[str, LabelRow]:
-        try:
-            table = read_labels(self.labels, self.target or recipe.target)
-        except TableError:
-            table = read_labels(self.labels, self.target)  # another cohort may call the column something else
+        table = read_labels(self.labels, self.target or recipe.target)
         classes = {row.label: match_class(row.label, recipe.classes) for row in table.rows}
         if unknown := [label for label, index in classes.items() if index is None]:
             raise TableError(

@@ -51,7 +51,7 @@ class Extractors:
             train_on_images(model, lesson, self.spec, (seed, fold), self.checkpoint(seed, fold), progress)
         trained = model.cpu().encoder.rehashed(f"{encoder.name}, trained on fold {fold}")
         with workspace.lock("encoders"):
-            trained.keep(workspace.encoders, workspace.scratch)
+            trained.keep(workspace.encoders, workspace.scratch, supervised=True)
         return trained.method(self.tiles), model.scorer()
 
     def checkpoint(self, seed: int, fold: int) -> Path:

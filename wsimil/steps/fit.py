@@ -170,6 +170,8 @@ def _take_encoders(folder: Path, members: Sequence[Member], workspace: Workspace
     for method in unique(method for member in members for method in member.methods):
         if method.notes.get("local"):
             source = weights_path(workspace.encoders, method.settings["weights_hash"])
+            if not source.exists():
+                raise UsageError(f"{source} is gone", "run the same wsimil embed, or select --finetune --force, again")
             with publish(folder / source.name, folder) as temporary:
                 try:
                     temporary.hardlink_to(source)

@@ -1,6 +1,5 @@
 """`import`: features that another tool made, as slide files."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,19 +11,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wsimil.errors import SlideError
+from wsimil.errors import SlideError, UsageError, some
 from wsimil.machine import cores
 from wsimil.parallel import each
 from wsimil.progress import log, meter
 from wsimil.slides.names import slide_id
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
-from wsimil.steps.tile import Resolutions, SlideMpp
+from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.store.foreign import ForeignBag, find_bags, read_bag
 from wsimil.store.keys import Method, digest
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import commit
 
+_UNNAMED = "imported"
 _VOTERS = 9
 _READERS = 4
 
@@ -58,18 +58,15 @@ def import_features(
 ) -> Outcome:
     """Import CLAM's, TRIDENT's or STAMP's feature files, or bare .pt and .npy bags.
 
-    They are called `encoder`, or else what the files say, or else after their folder: features of different names
-    never serve one cohort.
+    They are called `encoder`, or else what the files say, or else `imported`.
     """
     files, resolutions = find_bags(as_paths(paths)), Resolutions.of(slide_mpp)
     origin = _commonest(files)
-    folder = Path(os.path.commonpath([file.absolute().parent for file in files])).resolve()
-    encoder = encoder or origin.encoder or f"{folder.parent.name}/{folder.name}"
+    workspace = Workspace.at(store)
+    encoder = encoder or origin.encoder or _unnamed(files, workspace)
     tiles = Method("tiles", 1, {"imported": encoder})
     notes = {"encoder": encoder, "origin": origin._asdict()}
-    importer = Importer(
-        Workspace.at(store), Method("embeddings", 1, {"dim": origin.dim}, tiles, notes), resolutions, force
-    )
+    importer = Importer(workspace, Method("embeddings", 1, {"dim": origin.dim}, tiles, notes), resolutions, force)
     tally = Tally("import", on_done)
     with meter("Importing", "slides", len(files)) as progress:
         for path, future in each(importer, files, workers or min(_READERS, cores())):
@@ -78,6 +75,19 @@ def import_features(
             progress.advance()
     log.info("%d slides have features from %s, %d wide", len(tally.outcome.done), encoder, origin.dim)
     return tally.outcome
+
+
+def _unnamed(files: Sequence[Path], workspace: Workspace) -> str:
+    """Two sets of features with no name may be from two encoders, so they may not join unasked."""
+    ours = {slide_id(path.name) for path in files}
+    others = (workspace.slide_file(path.stem) for path in workspace.slide_paths() if path.stem not in ours)
+    earlier = [f.slide for f in others if any(r.method.notes["encoder"] == _UNNAMED for r in f.current("embeddings"))]
+    if earlier:
+        raise UsageError(
+            f"these features have no name, and nor have those already imported for {some(earlier)}",
+            f"pass --encoder {_UNNAMED} if one encoder made them all, or else another name",
+        )
+    return _UNNAMED
 
 
 def _commonest(files: Sequence[Path]) -> Origin:

@@ -13,14 +13,15 @@ from wsimil.cohort.exposure import Exposure
 from wsimil.cohort.labels import read_patients
 from wsimil.cohort.predictions import verdict
 from wsimil.cohort.split import identities
-from wsimil.errors import SlideError, some
+from wsimil.errors import SlideError, TableError, some
 from wsimil.machine import cores
 from wsimil.models.device import pick_device
 from wsimil.progress import log, meter
 from wsimil.slides.names import slide_id, tcga_patient
 from wsimil.steps.batch import Paths, Tally
-from wsimil.steps.replay import Replay, gather_inputs
-from wsimil.steps.tile import Found, Resolutions, SlideMpp
+from wsimil.steps.replay import Replay, arriving_inputs
+from wsimil.steps.resolutions import Resolutions, SlideMpp
+from wsimil.steps.tile import Found
 from wsimil.store.model_folder import Recipe, find_model
 from wsimil.store.rows import Row
 from wsimil.store.slide_file import SlideFile
@@ -65,11 +66,12 @@ def predict(
     """
     workspace = Workspace.at(store)
     judge = Judge(find_model(model, workspace), workspace, slide_mpp, device, workers)
-    patients = read_patients(Path(labels)) if labels else {}
+    patients = read_patients(Path(labels)) if labels else _nearby_patients(judge.recipe)
     if judge.recipe.bag == "patient" and not labels:
         log.warning("This model reads patients' slides together; pass --labels with a patient column to group them")
     result = Predictions(failed=judge.failed)
-    for found in judge.verdicts(gather_inputs(slides, judge.recipe), patients):
+    batches = arriving_inputs(slides, judge.recipe)
+    for found in (found for inputs in batches for found in judge.verdicts(inputs, patients)):
         for file in found.files:
             row = {
                 "slide": file.slide,
@@ -82,6 +84,17 @@ def predict(
     if known := [row["slide"] for row in result.rows if row["seen"] != "no"]:
         log.warning("%d slides are from the training cohort (see the column seen): %s", len(known), some(known))
     return result
+
+
+def _nearby_patients(recipe: Recipe) -> dict[str, str]:
+    """What labels.csv says of slides that the model does not know. A known id may be on a new slide by chance."""
+    try:
+        patients = read_patients(Path("labels.csv")) if Path("labels.csv").exists() else {}
+    except TableError as error:
+        log.warning("Patients are not recognised, because %s", error)
+        return {}
+    known = {seen.slide for seen in recipe.slides} if recipe.bag == "slide" else set()
+    return {slide: patient for slide, patient in patients.items() if slide not in known}
 
 
 class Judge:
@@ -115,23 +128,23 @@ class Judge:
                     progress.advance()
 
     def _batch(self, bags: Mapping[str, Sequence[Found]], patients: Mapping[str, str]) -> Iterator[Verdict]:
-        with self._replay.opened([found for inputs in bags.values() for found in inputs]) as (files, scratch):
+        with self._replay.opened([found for inputs in bags.values() for found in inputs]) as files:
             slides = {name: [slide_id(path.name) for path, _ in inputs] for name, inputs in bags.items()}
             chosen = {n: self._members([files[s] for s in ids if s in files], patients) for n, ids in slides.items()}
             files = self._replay.embedded(files, {slide: chosen[name][0] for name in bags for slide in slides[name]})
             for name, (members, seen) in chosen.items():
                 if lost := [slide for slide in slides[name] if slide not in files]:
-                    self._fail([slide for slide in slides[name] if slide in files], lost, scratch)
+                    self._fail([slide for slide in slides[name] if slide in files], lost)
                     continue
                 bag, probabilities = [files[slide] for slide in sorted(slides[name])], None
-                with self._tally.attempt(scratch, bag[0].slide):
+                with self._tally.attempt(None, bag[0].slide):
                     probabilities = self.ensemble.probabilities(name, bag, members)
                 if probabilities is not None:
                     yield Verdict(bag, members, probabilities, seen)
 
-    def _fail(self, slides: Sequence[str], lost: Sequence[str], scratch: Workspace) -> None:
+    def _fail(self, slides: Sequence[str], lost: Sequence[str]) -> None:
         for slide in slides:
-            with self._tally.attempt(scratch, slide):
+            with self._tally.attempt(None, slide):
                 raise SlideError(f"its patient's {some(lost)} failed", "repair that, or leave it out")
 
     def _members(self, files: Sequence[SlideFile], patients: Mapping[str, str]) -> tuple[list[int], str]:

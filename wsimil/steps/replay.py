@@ -6,14 +6,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from wsimil.errors import SlideError, UsageError
-from wsimil.parallel import each
+from wsimil.parallel import each, in_order
 from wsimil.slides.fingerprint import fingerprint
 from wsimil.slides.names import FEATURE_SUFFIXES, slide_id
 from wsimil.specs import TileSpec
 from wsimil.steps.batch import Paths, Tally, as_paths
 from wsimil.steps.embed import Embedder
 from wsimil.steps.importing import Importer
-from wsimil.steps.tile import Found, Resolutions, Tiler, gather_slides, with_whole_slide_tile
+from wsimil.steps.resolutions import Resolutions
+from wsimil.steps.tile import Found, Tiler, gather_slides, refuse_namesake, with_whole_slide_tile
 from wsimil.store.foreign import find_bags
 from wsimil.store.keys import WHOLE_SLIDE, Method, unique
 from wsimil.store.model_folder import Recipe
@@ -42,6 +43,28 @@ def gather_inputs(inputs: Paths, recipe: Recipe) -> list[Found]:
     return [(path, None) for path in stored.values()] + [(p, twin or stored.get(slide_id(p.name))) for p, twin in found]
 
 
+def arriving_inputs(inputs: Paths, recipe: Recipe) -> Iterator[list[Found]]:
+    """`gather_inputs` for each burst of a stream of paths. Patients' bags wait for its end."""
+    paths = as_paths(inputs)
+    burst: list[Path] = []
+    firsts: dict[str, Path] = {}
+
+    def gathered() -> list[Found]:
+        found = [
+            (path, twin, firsts.setdefault(slide_id(path.name), path)) for path, twin in gather_inputs(burst, recipe)
+        ]
+        burst.clear()
+        return [(path, twin or (first if first != path else None)) for path, twin, first in found]
+
+    for arrival in in_order(Path, paths, 1, idle=recipe.bag == "slide"):
+        if arrival:
+            burst.append(arrival[0])
+        elif burst:
+            yield gathered()
+    if burst or not firsts:
+        yield gathered()
+
+
 class Replay:
     """Loads each of a model's encoders once. `known` is only read: its embeddings of the same slide are reused."""
 
@@ -53,14 +76,14 @@ class Replay:
         self._embedders: dict[str, Embedder] = {}
 
     @contextmanager
-    def opened(self, inputs: Sequence[Found]) -> Iterator[tuple[dict[str, SlideFile], Workspace]]:
-        """The inputs, tiled or imported, by slide id; and the scratch workspace. Failures go to the tally."""
+    def opened(self, inputs: Sequence[Found]) -> Iterator[dict[str, SlideFile]]:
+        """The inputs, tiled or imported, by slide id. Failures go to the tally."""
         with tempfile.TemporaryDirectory(prefix="wsimil-") as folder:
             scratch, files = Workspace(Path(folder)), {}
             for (path, _), future in each(lambda found: self._open(found, scratch), inputs, self.workers):
-                with self.tally.attempt(scratch, slide_id(path.name)):
+                with self.tally.attempt(None, slide_id(path.name)):
                     files[slide_id(path.name)] = future.result()
-            yield files, scratch
+            yield files
 
     def embedded(self, files: dict[str, SlideFile], members: dict[str, list[int]]) -> dict[str, SlideFile]:
         """`files`, with the embeddings that each one's `members` read, less those that fail."""
@@ -83,23 +106,27 @@ class Replay:
         return self._embedders[method.id]
 
     def _open(self, found: Found, scratch: Workspace) -> SlideFile:
-        (path, twin), recipe = found, self.ensemble.recipe
+        path, recipe = found[0], self.ensemble.recipe
         methods = unique(method for member in recipe.members for method in member.methods)
-        stored = SlideFile.open(path) if is_slide_file(path) else None if twin else self._same_slide(path)
+        refuse_namesake(found)
+        stored = SlideFile.open(path) if is_slide_file(path) else self._same_slide(path)
+        if stored and is_slide_file(path):
+            stored.source_path()  # a replaced slide is not judged by its old features
         if stored and self._complete(stored, methods):
             return stored
         if recipe.tiles.imported:
             if stored or len(methods) > 1:
                 names = " and ".join(method.notes["encoder"] for method in methods)
                 raise SlideError(
-                    f"the model needs {names} features", "import them, and pass the files that import prints"
+                    f"the model needs {names} features",
+                    "import them with that name as --encoder, and pass the files that import prints",
                 )
             return Importer(scratch, methods[0], self.resolutions)(path)
         if stored:  # a link lends its resolution and results; a commit replaces the link and never its target
             path = stored.require_source() if is_slide_file(path) else path
             scratch.slide_path(stored.slide).parent.mkdir(exist_ok=True)
             scratch.slide_path(stored.slide).symlink_to(stored.path.absolute())
-        file = Tiler(scratch, TileSpec(**recipe.tiles.settings), self.resolutions)((path, twin))
+        file = Tiler(scratch, TileSpec(**recipe.tiles.settings), self.resolutions)((path, None))
         return with_whole_slide_tile(file) if methods[0].parent == WHOLE_SLIDE else file
 
     def _same_slide(self, path: Path) -> SlideFile | None:

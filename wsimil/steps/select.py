@@ -72,7 +72,15 @@ def select(
         record = Selection(
             spec=spec, cohort=cohort.id, basis=basis, inputs=inputs, scorers=key, scored=scored, scores=scores
         )
-        record.save(selection_path(cohort.workspace, cohort.target), cohort.workspace.scratch)
+        if (
+            (path := selection_path(cohort.workspace, cohort.target)).exists()
+            and not tuning
+            and Selection.load(path).finetuned
+        ):
+            log.warning(
+                "This selection is not finetuned, as the last was; --finetune with its settings brings that back"
+            )
+        record.save(path, cohort.workspace.scratch)
     whole = sum(sum(file.require(basis).count for file in bag.files) <= spec.tiles for bag in cohort.bags)
     log.info("Selected up to %d tiles of each bag; %d of %d bags have no more", spec.tiles, whole, len(cohort.bags))
     return Outcome([file.path for file in cohort.files])

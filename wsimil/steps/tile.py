@@ -2,14 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wsimil.cohort.resolutions import read_slide_mpps
 from wsimil.errors import SlideError, UsageError, some
 from wsimil.machine import cores
 from wsimil.parallel import each
@@ -17,19 +16,18 @@ from wsimil.progress import log, meter
 from wsimil.slides.files import find_slides
 from wsimil.slides.fingerprint import fingerprint
 from wsimil.slides.grid import lay_grid, outline, tile_side
-from wsimil.slides.names import slide_id
+from wsimil.slides.names import SLIDE_SUFFIXES, slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview
-from wsimil.slides.slide import MPP_RANGE, Slide
+from wsimil.slides.slide import Slide
 from wsimil.slides.tissue import tissue_mask
 from wsimil.specs import TileSpec
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
+from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.store.atomic import write_bytes
 from wsimil.store.keys import TISSUE, WHOLE_SLIDE, Method
 from wsimil.store.slide_file import Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import Arrays, commit
-
-SlideMpp = float | Mapping[str, float] | PathLike | None
 
 
 def tile_method(spec: TileSpec) -> Method:
@@ -60,7 +58,8 @@ def tile(
     found = gather_slides(slides)
     with meter("Tiling", "slides", len(found) if isinstance(found, list) else 0) as progress:
         for (path, _), future in each(tiler, found, workers or cores()):
-            with tally.attempt(tiler.workspace, slide_id(path.name)):
+            is_slide = os.path.lexists(path) and path.name.lower().endswith(SLIDE_SUFFIXES)
+            with tally.attempt(tiler.workspace if is_slide else None, slide_id(path.name)):
                 tally.done(future.result().path)
             progress.advance()
     if not tally.outcome.done and not tally.outcome.failed:
@@ -82,6 +81,11 @@ def _cells(coords: NDArray[np.int64], grid: NDArray[np.int32]) -> Arrays:
 
 
 Found = tuple[Path, Path | None]  # a slide, and another file with its id
+
+
+def refuse_namesake(found: Found) -> None:
+    if found[1]:
+        raise SlideError(f"{found[0]} and {found[1]} have the same id", "rename or remove one of them")
 
 
 def gather_slides(slides: Paths) -> Iterable[Found]:
@@ -107,40 +111,6 @@ def gather_slides(slides: Paths) -> Iterable[Found]:
 
 
 @dataclass(frozen=True)
-class Resolutions:
-    """What the user said about slides' µm/px."""
-
-    by_slide: Mapping[str, float]
-    fallback: float | None
-
-    @classmethod
-    def of(cls, given: SlideMpp) -> "Resolutions":
-        if isinstance(given, str | os.PathLike):
-            given = read_slide_mpps(Path(given))
-        by_slide, fallback = (given, None) if isinstance(given, Mapping) else ({}, given)
-        for mpp in (*by_slide.values(), fallback):
-            if mpp is not None and not MPP_RANGE[0] <= mpp <= MPP_RANGE[1]:
-                raise UsageError(f"--slide-mpp {mpp:g} is not a slide's resolution", "give µm/px, e.g. 0.25 for 40x")
-        return cls(by_slide, fallback)
-
-    def settle(self, slide: str, known: Source) -> Source:
-        """`known`, with a resolution given now in place of one given earlier."""
-        mpp = self.by_slide.get(slide, self.fallback if known.mpp_given else None)
-        if mpp is None and self.fallback is not None and abs(self.fallback / known.mpp - 1) > 0.05:
-            log.warning("%s keeps its own %.4g µm/px; only a --slide-mpp table overrides that", slide, known.mpp)
-        return known if mpp is None else replace(known, mpp=float(mpp), mpp_given=True)
-
-    def measure(self, slide: Slide) -> tuple[float, bool]:
-        """A new slide's resolution, and whether it had to be given."""
-        try:
-            return slide.recorded_mpp(), False
-        except SlideError:
-            if (mpp := self.by_slide.get(slide_id(slide.path.name), self.fallback)) is None:
-                raise
-            return float(mpp), True
-
-
-@dataclass(frozen=True)
 class Tiler:
     """Brings one slide's file up to date."""
 
@@ -150,9 +120,8 @@ class Tiler:
     force: bool = False
 
     def __call__(self, found: Found) -> SlideFile:
-        path, namesake = found
-        if namesake:
-            raise SlideError(f"{path} and {namesake} have the same id", "rename or remove one of them")
+        refuse_namesake(found)
+        path = found[0]
         file = self.workspace.slide_file(slide_id(path.name))
         try:
             source = self.resolutions.settle(file.slide, self._identify(path, file))
@@ -173,7 +142,7 @@ class Tiler:
             return old
         identity = fingerprint(path)
         if old and identity == old.fingerprint:
-            return Source(*place, identity, old.width, old.height, old.mpp, old.mpp_given)
+            return Source(*place, identity, old.width, old.height, old.mpp, old.mpp_from)
         if old and absolute != old.source and relative != old.source_relative and not self.force:
             raise SlideError(
                 f"{path} has the id of another slide, tiled from {old.source}",
@@ -195,6 +164,7 @@ class Tiler:
             write_bytes(thumbnail, draw_thumbnail(overview, source.width, rings, coords, side), self.workspace.scratch)
         if not len(coords):
             raise SlideError(f"no tissue was found in {path.name}", f"look at {thumbnail}, or lower --min-tissue")
+        self.workspace.clear_failure(file.slide, "embed")  # it was of other tiles
         regions = Result(TISSUE, source.fingerprint, source.mpp, 0)
         tiles = Result(tile_method(self.spec), source.fingerprint, source.mpp, len(coords), {"side": side})
         outlines = {

@@ -32,7 +32,7 @@ class Source:
     width: int
     height: int
     mpp: float
-    mpp_given: bool
+    mpp_from: str  # slide, number or table
 
 
 @dataclass(frozen=True)
@@ -126,15 +126,13 @@ class SlideFile:
         """Where the slide is now, if it can be found. A slide that was replaced is an error."""
         if self.source is None:
             return None
-        places = [place for place in (self.origin(), Path(self.source.source)) if place and place.is_file()]
-        for place in places:
-            stat = place.stat()
-            untouched = (stat.st_size, stat.st_mtime_ns) == (self.source.source_bytes, self.source.source_mtime_ns)
-            if untouched or fingerprint(place) == self.source.fingerprint:
-                return place
-        if places:
-            raise ReplacedSlide(f"{places[0].name} has changed since it was tiled", "run wsimil tile on it again")
-        return None
+        if not (place := self.origin()) or not place.is_file():
+            return None
+        stat = place.stat()
+        untouched = (stat.st_size, stat.st_mtime_ns) == (self.source.source_bytes, self.source.source_mtime_ns)
+        if not untouched and fingerprint(place) != self.source.fingerprint:
+            raise ReplacedSlide(f"{place.name} has changed since it was tiled", "run wsimil tile on it again")
+        return place
 
     def origin(self) -> Path | None:
         """Where the slide is or was, or else the file that its features were imported from."""

@@ -38,6 +38,8 @@ def _cohort_and_features(request: Request, selects: bool) -> tuple[Cohort, list[
         features = choose_features(roster.files.values(), name)
         cohort = form_cohort(roster, features, request.cohort_options)
         return cohort, [features] * cohort.folds, None
+    if request.cohort_options.get("resplit"):
+        raise UsageError("the scorers belong to the frozen split", "give --resplit to wsimil select, and then fit")
     selection = Selection.latest(roster.workspace, roster.labels.target)
     if name == FINETUNED and not selection.finetuned:
         raise UsageError("the latest selection has no extractors of its own", "run wsimil select --finetune")

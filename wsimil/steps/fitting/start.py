@@ -83,15 +83,11 @@ def _feather(source: str, architecture: str, folds: int) -> Start:
 
 
 def _teaches(ancestor: Ancestor, ours: Sequence[Seen], target: str) -> bool:
-    """Whether the ancestor's labels are our target: by name, or because on shared slides one gives the other."""
+    """Whether the ancestor's labels are our target: by name, or because on shared patients one gives the other."""
     exposure = Exposure(ancestor.slides)
-    pairs = {(theirs.label, seen.label) for seen in ours for theirs in exposure.matches(_content(seen))}
+    pairs = {(theirs.label, seen.label) for seen in ours for theirs in exposure.matches(identities_of(seen))}
     implied = any(len({pair[side] for pair in pairs}) == len(pairs) for side in (0, 1))
     return ancestor.target == target or (bool(pairs) and implied)
-
-
-def _content(seen: Seen) -> set[str]:
-    return {identity for identity in identities_of(seen) if identity.startswith("file ")}
 
 
 def _parent(earlier: Recipe, lineage: Sequence[Ancestor], ours: Sequence[Seen], fold: int, features: Method) -> Member:
