@@ -15,7 +15,7 @@ from wsimil.specs import LoopSpec
 from wsimil.steps.fit import BASELINES
 from wsimil.steps.fitting.on_features import AggregatorPlan
 from wsimil.store.model_folder import Recipe
-from wsimil.training import feed
+from wsimil.training import feed, loop
 from wsimil.training.stopping import Stopping
 
 
@@ -235,3 +235,24 @@ def test_early_stopping_goes_back_only_to_a_clearly_better_epoch(margins, kept, 
         stopping.judge(model, logits, torch.tensor([0, 1]))
     stopping.restore(model)
     assert (model.bias.item(), stopping.exhausted) == (kept, exhausted)
+
+
+def test_constant_and_repeated_features_do_no_harm():
+    rows = write_bags("bags", dim=200)
+    for path in Path("bags").iterdir():
+        bag = np.load(path)
+        bag[:, 8:100], bag[:, 100:] = 0.25, bag[:, [5]]
+        np.save(path, bag)
+    write_table(rows)
+    wsimil.import_features("bags")
+    wsimil.select(k=4)
+    assert metric(wsimil.fit("ncie", settings={"epochs": 8})) > 0.95
+
+
+@pytest.mark.parametrize("architecture", AGGREGATORS)
+def test_large_batches_train_in_mixed_precision(architecture, monkeypatch):
+    monkeypatch.setattr(loop, "_BFLOAT16_TILES", 0)
+    import_cohort(patients=8)
+    wsimil.select(k=3, folds=2)
+    wsimil.fit(architecture, settings={"epochs": 1})
+    assert all(0 < row["p_tumor"] < 1 for row in wsimil.export_predictions())

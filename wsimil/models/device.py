@@ -28,3 +28,9 @@ def reduced_precision(device: torch.device) -> torch.dtype | None:
     if device.type == "cuda":
         return torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+
+
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """Autocast for training, where `device` has bfloat16 natively. float16 would need its loss scaled."""
+    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else reduced_precision(device) is not None
+    return torch.autocast(device.type, torch.bfloat16 if native else None, enabled=native and wanted)

@@ -19,7 +19,8 @@ from wsimil.store.keys import Method
 from wsimil.store.slide_file import SlideFile
 
 _RESIDENT_SHARE = 0.4
-_BATCH_TILES = 32768  # padded tiles in one forward pass, unless a single bag has more
+# Padded tiles in one forward pass, unless a single bag has more. A CPU gains nothing by padding large bags.
+_BATCH_TILES = {"cpu": 8192, "cuda": 65536}
 
 
 class Tiles(NamedTuple):
@@ -90,7 +91,7 @@ def batches(bags: Iterable[Tiles]) -> Iterator[Bags]:
     batch: list[Tiles] = []
     longest = 0
     for bag in bags:
-        if batch and (len(batch) + 1) * max(longest, len(bag.features)) > _BATCH_TILES:
+        if batch and (len(batch) + 1) * max(longest, len(bag.features)) > _BATCH_TILES[bag.features.device.type]:
             yield collate(batch)
             batch, longest = [], 0
         batch.append(bag)

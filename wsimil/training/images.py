@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from wsimil.models.device import reduced_precision
+from wsimil.models.device import mixed_precision
 from wsimil.models.encoder import Encoder
 from wsimil.models.scorer import Scorer
 from wsimil.models.weights import State, load_weights, nest, save_weights, under
@@ -30,7 +30,7 @@ class ImageClassifier(nn.Module):
         self.encoder, self.head, self.has_normal = encoder, nn.Linear(dim, classes), has_normal
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=reduced_precision(images.device) is not None):
+        with mixed_precision(images.device):
             features = self.encoder(images)
         return self.head(features.float())
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from wsimil.errors import WsimilError
+from wsimil.models.aggregators.base import Bags
 from wsimil.models.classifier import Classifier
+from wsimil.models.device import mixed_precision
 from wsimil.progress import Meter
 from wsimil.specs import LoopSpec, TrainSpec
 from wsimil.store.keys import digest
@@ -18,6 +20,7 @@ from wsimil.training.optimizers import make_optimizer, set_learning_rate
 from wsimil.training.stopping import Stopping, bag_losses, class_weights
 
 _SUBTYPE_TILE_DROPOUT = 0.5
+_BFLOAT16_TILES = 4096  # fewer do not repay casting the weights
 
 
 class Examples(NamedTuple):
@@ -35,10 +38,18 @@ def seeded(*parts: int) -> Iterator[None]:
         yield
 
 
+def _fast(bags: Bags) -> torch.autocast:
+    return mixed_precision(bags.mask.device, bags.mask.numel() >= _BFLOAT16_TILES)
+
+
 @torch.no_grad()
 def bag_logits(model: Classifier, bags: Iterable[Tiles]) -> Tensor:
     model.eval()
-    return torch.cat([model(batch).logits for batch in batches(bags)]).float().cpu()
+    logits = []
+    for batch in batches(bags):
+        with _fast(batch):
+            logits.append(model(batch).logits.float())
+    return torch.cat(logits).cpu()
 
 
 def epoch_order(labels: Tensor, spec: LoopSpec, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,7 +107,7 @@ def _epoch(
         step = members[start : start + spec.batch_size]
         for bags in batches(source[index].thinned(dropout) for index in step):
             rows = slice(done, done := done + len(bags.mask))
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            with _fast(bags):
                 output = model(bags, targets[rows], spec.shift)
             losses = (
                 model.aggregator.bag_weight * bag_losses(output.logits.float(), targets[rows], spec) * weights[rows]

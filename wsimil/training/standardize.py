@@ -39,10 +39,11 @@ def whitening(samples: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]
 
     Scaling damps the `rank` strongest (default: all), and leaves a mean variance of 1.
     """
-    variances, directions = torch.linalg.eigh(torch.cov(samples.T, correction=0).view(samples.shape[1], -1))
-    floor = variances[-rank - 1].clamp(min=0) if rank and rank < len(variances) else variances.new_zeros(())
-    scales = (variances.maximum(floor) + _SHRINKAGE).rsqrt()
-    return directions, scales / (variances * scales.square()).mean().clamp(min=1e-6).sqrt()
+    covariance = torch.cov(samples.T, correction=0).view(samples.shape[1], -1).double()
+    covariance.diagonal().add_(_SHRINKAGE)  # with constant features, float32 and a singular matrix do not converge
+    shrunk, directions = (part.float() for part in torch.linalg.eigh(covariance))
+    scales = shrunk.clamp(min=shrunk[-rank - 1] if rank and rank < len(shrunk) else shrunk[0]).rsqrt()
+    return directions, scales / ((shrunk - _SHRINKAGE) * scales.square()).mean().clamp(min=1e-6).sqrt()
 
 
 def fit_standardizer(
