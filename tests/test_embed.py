@@ -65,6 +65,16 @@ def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size,
     assert np.linalg.matrix_rank(features("2")) > 3
 
 
+@pytest.mark.parametrize("resize", [runner.resize, runner.resize_in_float])
+@pytest.mark.parametrize("side", [128, 257, 486, 512])
+def test_every_resize_gives_pillows_pixels(resize, side):
+    tile = draw_section(side / 2, 0.5, Disc(side / 4, side / 4, side), None, 0)
+    expected = np.asarray(Image.fromarray(tile).resize((224, 224), Image.Resampling.BICUBIC))
+    resized = resize(torch.from_numpy(tile).permute(2, 0, 1)[None], 224, "bicubic")[0].permute(1, 2, 0).numpy()
+    assert np.abs(resized.astype(int) - expected).max() <= 2
+    assert (resized != expected).mean() < 0.02
+
+
 def test_16_bits_are_given_up_when_they_change_the_features(encoder, monkeypatch):
     monkeypatch.setattr(runner, "reduced_precision", lambda _: torch.bfloat16)
     wsimil.tile(make_slide("a.svs"))

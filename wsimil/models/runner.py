@@ -14,7 +14,7 @@ from wsimil.progress import log
 
 MIN_COSINE = 0.999
 _PROBE_TILES = 4
-COMPILE_TILES = 150_000
+COMPILE_TILES = 500_000  # compiling Swin-T takes about half a minute, which this many tiles repay
 
 
 class Runner:
@@ -60,7 +60,12 @@ class Runner:
             return
         candidate = copy.deepcopy(self._encoder)
         _reduce(candidate, reduced)
-        cosine = F.cosine_similarity(candidate(tiles).float(), self._encoder(tiles)).min().item()
+        expected = self._encoder(tiles)
+        try:
+            cosine = F.cosine_similarity(candidate(tiles).float(), expected).min().item()
+        except RuntimeError as error:  # some networks have a layer that insists on one type
+            log.info("Using float32: this encoder does not run in 16 bits (%s)", error)
+            return
         if cosine >= MIN_COSINE:
             self._encoder, self.precision = candidate, reduced
         else:
@@ -100,5 +105,12 @@ def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:
         return tiles
     if tiles.device.type == "cpu":
         return F.interpolate(tiles, (side, side), mode=interpolation, antialias=True)
-    resized = F.interpolate(tiles.float(), (side, side), mode=interpolation, antialias=True)
-    return resized.round_().clamp_(0, 255).byte()
+    return resize_in_float(tiles, side, interpolation)
+
+
+def resize_in_float(tiles: Tensor, side: int, interpolation: str) -> Tensor:
+    """For devices with no uint8 kernel. Pillow rounds between its two passes, and pale tiles' features notice."""
+    tiles = tiles.float()
+    for size in ((tiles.shape[2], side), (side, side)):
+        tiles = F.interpolate(tiles, size, mode=interpolation, antialias=True).add_(0.5).floor_().clamp_(0, 255)
+    return tiles.byte()

@@ -18,20 +18,16 @@ from wsimil.steps.tile import Found, Tiler, gather_slides, refuse_namesake, with
 from wsimil.store.foreign import find_bags
 from wsimil.store.keys import WHOLE_SLIDE, Method, unique
 from wsimil.store.model_folder import Recipe
-from wsimil.store.slide_file import SlideFile
+from wsimil.store.slide_file import SlideFile, is_slide_file
 from wsimil.store.workspace import Workspace
 from wsimil.training.ensemble import Ensemble
-
-
-def is_slide_file(path: Path) -> bool:
-    return path.suffix == ".h5" and (path.absolute().parents[1] / "locks").is_dir() and path.parent.name == "slides"
 
 
 def gather_inputs(inputs: Paths, recipe: Recipe) -> list[Found]:
     """Slides, or feature files for a model of imported features; and workspaces' slide files for either."""
     paths = list(as_paths(inputs))
     stored = {path.stem: path for path in paths if is_slide_file(path)}
-    others = [path for path in paths if not is_slide_file(path)]
+    others = [path for path in paths if path != stored.get(path.stem)]
     if not paths:
         raise UsageError("no slides were given", "name slides or a folder of them")
     if recipe.tiles.imported:
@@ -109,8 +105,9 @@ class Replay:
         path, recipe = found[0], self.ensemble.recipe
         methods = unique(method for member in recipe.members for method in member.methods)
         refuse_namesake(found)
-        stored = SlideFile.open(path) if is_slide_file(path) else self._same_slide(path)
-        if stored and is_slide_file(path):
+        named = is_slide_file(path)
+        stored = SlideFile.open(path) if named else self._same_slide(path)
+        if stored and named:
             stored.source_path()  # a replaced slide is not judged by its old features
         if stored and self._complete(stored, methods):
             return stored
@@ -123,7 +120,7 @@ class Replay:
                 )
             return Importer(scratch, methods[0], self.resolutions)(path)
         if stored:  # a link lends its resolution and results; a commit replaces the link and never its target
-            path = stored.require_source() if is_slide_file(path) else path
+            path = stored.require_source() if named else path
             scratch.slide_path(stored.slide).parent.mkdir(exist_ok=True)
             scratch.slide_path(stored.slide).symlink_to(stored.path.absolute())
         file = Tiler(scratch, TileSpec(**recipe.tiles.settings), self.resolutions)((path, None))

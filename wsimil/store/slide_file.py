@@ -153,6 +153,17 @@ class SlideFile:
         return path
 
 
+def is_slide_file(path: Path) -> bool:
+    """Whether `path` is a workspace's file, and not another tool's that lies in a folder of the same name."""
+    if path.suffix != ".h5" or path.absolute().parent.name != "slides":
+        return False
+    try:
+        with h5py.File(path) as file:
+            return "format_version" in file.attrs
+    except OSError:
+        return True  # opening it as one names the fault
+
+
 def checksum(array: NDArray[Any]) -> int:
     return zlib.crc32(np.ascontiguousarray(array).data)
 
