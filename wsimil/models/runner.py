@@ -26,7 +26,7 @@ class Runner:
     def __init__(self, encoder: Encoder, device: torch.device, batch_size: int | None = None) -> None:
         self.device, self.spec = device, encoder.spec
         self.on_gpu = device.type == "cuda"
-        self.batch_size = batch_size or (256 if self.on_gpu else 8)
+        self.batch_size = batch_size or (256 if self.on_gpu else max(4, 2 * torch.get_num_threads()))  # fits the cache
         self.precision: torch.dtype | None = None  # settled by the first batch
         self.expected_tiles = 0
         self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)
