@@ -2,7 +2,7 @@
 
     python benchmarks/embed.py [--device cuda] [--encoder TIMM_NAME] [--source REAL_SLIDE]
 
-Weights are random, which changes no timing. Slides are all tissue, tiled from a pool of crops.
+Weights are random, which changes no timing. Slides are mosaics of a pool of crops.
 """
 
 import argparse

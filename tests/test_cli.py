@@ -84,13 +84,14 @@ def test_paths_are_handled_as_they_arrive_until_a_signal(number, code):
         assert "Traceback" not in process.stderr.read()
 
 
-def test_a_terminal_gets_bars_and_tables(slides):
+def test_a_terminal_gets_bars_and_tables(slides, monkeypatch):
     def on_terminal(*arguments):
         chunks = []
         pty.spawn([*WSIMIL, *arguments], lambda fd: chunks.append(os.read(fd, 65536)) or chunks[-1], lambda _: b"")
         return b"".join(chunks).decode()
 
-    os.environ.update(TERM="xterm", COLUMNS="120")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
     assert re.search(r"Tiling .* slides/s", on_terminal("tile", "slides"))
     assert re.search(r"synthetic-00 +\d+ +0\.5000 +tiled", on_terminal("ls"))
 

@@ -47,6 +47,7 @@ def _terminate(number: int, _: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         app()

@@ -36,6 +36,8 @@ def read_roster(paths: Iterable[Path], labels: PathLike | None, target: str | No
     files, lost = _open(named.values())
     table = read_labels(Path(labels) if labels else find_labels(files.values()), target)
     labelled = {row.slide for row in table.rows}
+    if not labelled:
+        raise UsageError(f"no row of {table.path} has a {table.target}", "fill it in, or choose another --target")
     if not labelled & named.keys():
         raise UsageError(
             f"no slide in {table.path} ({some(sorted(labelled), 3)}) is in the workspace ({some(named, 3)})",
