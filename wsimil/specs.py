@@ -38,7 +38,7 @@ class Spec(BaseModel):
 
 def check_names(settings: Mapping[str, Any], choices: list[str]) -> None:
     if unknown := [name for name in settings if name not in choices]:
-        raise UsageError(f"there is no setting {unknown[0]!r} here", f"choose from {', '.join(choices)}")
+        raise UsageError(f"there is no setting {unknown[0]!r}", f"choose from {', '.join(choices)}")
 
 
 def setting_error(error: _ValidationError) -> UsageError:
