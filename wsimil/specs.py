@@ -114,8 +114,9 @@ class SupervisedSpec(PixelSpec):
 
     epoch_tiles: PositiveInt = 2000
     top: NonNegativeInt = 3  # a slide's probability is the mean over this many of its best tiles; 0 is all
+    calibrate: bool = True  # on the validation slides; among hundreds of normal tiles, some always look abnormal
 
-    paper: ClassVar[dict[str, Any]] = {"top": 0}
+    paper: ClassVar[dict[str, Any]] = {"top": 0, "calibrate": False}
 
 
 class FinetuneSpec(PixelSpec):

@@ -44,7 +44,9 @@ def train_scorers(source: BagSource, cohort: Cohort, numbers: Sequence[int], see
                 fold.refit()
             progress.advance()
     scorers = [Scorer(*fold.linear(), cohort.has_normal) for fold in folds]
-    return [_calibrated(scorer, source, cohort, fold) for fold, scorer in zip(numbers, scorers, strict=True)]
+    known = (cohort.members(fold, TRAIN) + cohort.members(fold, VALIDATION) for fold in numbers)
+    top = pooled_tiles(cohort.has_normal)
+    return [calibrated(scorer, source, cohort, members, top) for scorer, members in zip(scorers, known, strict=True)]
 
 
 class _Fold:
@@ -103,9 +105,8 @@ def _regress(examples: Sequence[tuple[Tensor, int, float]], start: Tensor, penal
     return _minimise(objective, solution)
 
 
-def _calibrated(scorer: Scorer, source: BagSource, cohort: Cohort, fold: int) -> Scorer:
-    """Undo the penalty's shrinking: fit one scale and a bias per class to the bags' pooled logits (Platt, 1999)."""
-    members, top = cohort.members(fold, TRAIN) + cohort.members(fold, VALIDATION), pooled_tiles(cohort.has_normal)
+def calibrated(scorer: Scorer, source: BagSource, cohort: Cohort, members: Sequence[int], top: int) -> Scorer:
+    """Fit one scale, and a bias per class, so that a bag's `top` tiles give its probability (Platt, 1999)."""
     pooled = torch.stack([most_suspicious(scorer(source[i].features), top, cohort.has_normal).mean(0) for i in members])
     targets = torch.tensor([cohort.bags[index].label for index in members], device=pooled.device)
     balance, smoothing = 1 / targets.bincount(), 4 / (len(members) + 4)

@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from wsimil.cohort.cohort import Cohort, form_cohort
 from wsimil.cohort.lesions import UNLABELLED, lesion_files, tile_labels
 from wsimil.cohort.roster import choose_tiles
-from wsimil.cohort.split import HELD_OUT, TRAIN
+from wsimil.cohort.split import HELD_OUT, TRAIN, VALIDATION
 from wsimil.errors import UsageError, some
 from wsimil.models.encoder import load_encoder
 from wsimil.models.weights import State, nest
@@ -21,7 +22,9 @@ from wsimil.steps.fitting.plan import Plan, Request
 from wsimil.steps.tile import with_whole_slide_tile
 from wsimil.store.keys import WHOLE_SLIDE, Method
 from wsimil.store.model_folder import Member
+from wsimil.training.feed import BagSource
 from wsimil.training.lessons import LabelledLesson
+from wsimil.training.weak import calibrated
 
 
 class _PixelPlan(Plan):
@@ -29,6 +32,7 @@ class _PixelPlan(Plan):
 
     _labels: dict[str, NDArray[np.int64]]
     _epoch_tiles: int | None = None
+    _calibrate = False
 
     def __init__(self, request: Request, spec: PixelSpec, images: Method | None = None) -> None:
         self._request, self._spec, self.training = request, spec, spec.model_dump()
@@ -47,8 +51,12 @@ class _PixelPlan(Plan):
         method, head = extractors.train(
             seed, fold, partial(LabelledLesson, labels=self._labels, most=self._epoch_tiles)
         )
-        held_out = [cohort.bags[index] for index in cohort.members(fold, HELD_OUT)]
-        self.cohort = with_embeddings(cohort, held_out, method, device, workers)
+        validation = cohort.members(fold, VALIDATION) if self._calibrate else []
+        bags = [cohort.bags[index] for index in cohort.members(fold, HELD_OUT) + validation]
+        self.cohort = cohort = with_embeddings(cohort, bags, method, device, workers)
+        if len({cohort.bags[index].label for index in validation}) == len(cohort.classes):
+            source = BagSource.of(cohort, method, torch.device("cpu"))
+            head = calibrated(head, source, cohort, validation, self.options["top"])
         return Member(seed=seed, fold=fold, scored=method), nest("scorer", head.state_dict())
 
 
@@ -68,7 +76,7 @@ class SupervisedPlan(_PixelPlan):
             raise UsageError("fit supervised learns from lesion outlines", "pass their folder as --annotations")
         spec = SupervisedSpec.under(request.recipe, request.settings)
         super().__init__(request, spec)
-        self.options, self._epoch_tiles = {"top": spec.top}, spec.epoch_tiles
+        self.options, self._epoch_tiles, self._calibrate = {"top": spec.top}, spec.epoch_tiles, spec.calibrate
         self._labels = _annotated(self.cohort, self.tiles, Path(request.annotations))
         self.inputs.append([zlib.crc32(labels.tobytes()) for labels in self._labels.values()])
 
