@@ -17,6 +17,7 @@ from wsimil.errors import UsageError
 from wsimil.models import runner
 from wsimil.models.ctranspath import ConvStem
 from wsimil.models.encoder import load_encoder
+from wsimil.models.swin import streamline
 from wsimil.slides.synthetic import Disc, Scanner, draw_section, write_slide
 from wsimil.specs import DEFAULT_ENCODER
 
@@ -56,8 +57,7 @@ def test_the_default_encoder_matches_a_plain_float32_loop(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("batch_size", [1, 7, 64])
-def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size, encoder, monkeypatch):
-    monkeypatch.setattr(runner, "COMPILE_TILES", 0 if batch_size == 64 else 10**9)
+def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size, encoder):
     wsimil.tile([make_slide(f"{n}.svs", Scanner(0.25 * n), n, side_um=400 + 130 * n) for n in (1, 2)])
     assert len(wsimil.embed(encoder=encoder, batch_size=batch_size, device=device, workers=4).done) == 2
     network = timm.create_model("test_resnet", num_classes=0, checkpoint_path=f"{encoder}/model.safetensors")
@@ -148,3 +148,19 @@ def test_ctranspath_loads_from_its_original_layout():
     torch.save({"model": original}, "ctranspath.pth")
     loaded = load_encoder("ctranspath", Path("ctranspath.pth")).network.state_dict()
     assert all(torch.equal(tensor, loaded[name]) for name, tensor in network.state_dict().items())
+
+
+@torch.no_grad()
+def test_swin_loads_in_timms_own_layout_and_is_unchanged_by_streamlining():
+    network = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0).eval()
+    for name, parameter in network.named_parameters():
+        if "relative_position_bias" in name:
+            parameter.normal_()
+    save_file(network.state_dict(), "swin.safetensors")
+    fast, tiles = (
+        load_encoder("swin_tiny_patch4_window7_224", Path("swin.safetensors")).network,
+        torch.randn(2, 3, 224, 224),
+    )
+    streamline(fast)
+    assert type(fast.layers[0].blocks[1]) is not type(network.layers[0].blocks[1])
+    torch.testing.assert_close(fast(tiles), network(tiles), atol=1e-4, rtol=1e-4)

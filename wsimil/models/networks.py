@@ -68,7 +68,8 @@ def load_checkpoint(network: nn.Module, path: Path, architecture: str) -> None:
         state = timm.models.load_state_dict(str(path), weights_only=True)
         for prefix in _WRAPPER_PREFIXES:
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
-        if convert := getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None):
+        convert = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+        if convert and not network.state_dict().keys() <= state.keys():  # a converter can garble timm's own layout
             state = convert(state, network)
         missing, extra = network.load_state_dict(state, strict=False)
     except Exception as error:  # every format and converter fails in its own way

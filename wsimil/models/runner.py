@@ -1,7 +1,7 @@
-"""Running an encoder fast: resizing on its device, 16-bit weights, and compiling where the job repays it."""
+"""Running an encoder fast: resizing on its device, and 16-bit weights."""
 
 import copy
-from collections.abc import Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,6 @@ from wsimil.progress import log
 
 MIN_COSINE = 0.999
 _PROBE_TILES = 4
-COMPILE_TILES = 500_000  # compiling Swin-T takes about half a minute, which this many tiles repay
 
 
 class Runner:
@@ -28,9 +27,7 @@ class Runner:
         self.on_gpu = device.type == "cuda"
         self.batch_size = batch_size or (256 if self.on_gpu else max(4, 2 * torch.get_num_threads()))  # fits the cache
         self.precision: torch.dtype | None = None  # settled by the first batch
-        self.expected_tiles = 0
         self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)
-        self._compiled: Callable[[Tensor], Tensor] | None = None
         self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
 
     def prepare(self, pixels: Tensor, size_px: int) -> Tensor:
@@ -50,8 +47,6 @@ class Runner:
         """Features [N, D] in float16, on the device, for at most `batch_size` prepared tiles."""
         if self.precision is None:
             self._settle_precision(tiles[:_PROBE_TILES])
-        if self.on_gpu and self.expected_tiles >= COMPILE_TILES:
-            return self._run_compiled(tiles).half()
         return self._encoder(tiles).half()
 
     def _settle_precision(self, tiles: Tensor) -> None:
@@ -60,6 +55,10 @@ class Runner:
             return
         candidate = copy.deepcopy(self._encoder)
         _reduce(candidate, reduced)
+        if self.on_gpu:
+            from wsimil.models.swin import streamline  # it needs timm, which a module import would load for all
+
+            streamline(candidate.network)
         expected = self._encoder(tiles)
         try:
             cosine = F.cosine_similarity(candidate(tiles).float(), expected).min().item()
@@ -70,19 +69,6 @@ class Runner:
             self._encoder, self.precision = candidate, reduced
         else:
             log.info("Using float32: in 16 bits this encoder's features have cosine %.4f to it", cosine)
-
-    def _run_compiled(self, tiles: Tensor) -> Tensor:
-        batch = tiles.new_zeros(self.batch_size, *tiles.shape[2:], 3).permute(0, 3, 1, 2)  # one shape, one compilation
-        batch[: len(tiles)] = tiles
-        if self._compiled is None:
-            log.info("Compiling the encoder, which a job of this size repays")
-            self._compiled = torch.compile(self._encoder, dynamic=False)
-            try:
-                self._compiled(batch)
-            except torch._dynamo.exc.TorchDynamoException as error:  # typically a node with no C compiler
-                log.warning("Running uncompiled: %s", str(error).strip().partition("\n")[0])
-                self._compiled = self._encoder
-        return self._compiled(batch)[: len(tiles)]
 
 
 def _reduce(encoder: Encoder, dtype: torch.dtype) -> None:
@@ -110,7 +96,15 @@ def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:
 
 def resize_in_float(tiles: Tensor, side: int, interpolation: str) -> Tensor:
     """For devices with no uint8 kernel. Pillow rounds between its two passes, and pale tiles' features notice."""
-    tiles = tiles.float()
-    for size in ((tiles.shape[2], side), (side, side)):
-        tiles = F.interpolate(tiles, size, mode=interpolation, antialias=True).add_(0.5).floor_().clamp_(0, 255)
-    return tiles.byte()
+    weights = _resampling(tiles.shape[-1], side, interpolation, tiles.device)
+    across = (
+        (tiles.to(weights.dtype, memory_format=torch.contiguous_format) @ weights.T).add_(0.5).floor_().clamp_(0, 255)
+    )
+    return (weights @ across).add_(0.5).floor_().clamp_(0, 255).to(torch.uint8, memory_format=torch.channels_last)
+
+
+@cache
+def _resampling(length: int, side: int, interpolation: str, device: torch.device) -> Tensor:
+    """The matrix [side, length] that resizes one axis, which a GPU applies several times faster than its filter."""
+    identity = torch.eye(length)[None, None]
+    return F.interpolate(identity, (side, length), mode=interpolation, antialias=True)[0, 0].to(device)

@@ -13,7 +13,7 @@ from wsimil.slides.slide import Pixels, Slide
 
 _BAND_PX = 16384  # squares are read in vertical bands, so that what stays decoded does not grow with the slide
 _MAX_READ_PX = 16384
-_CHUNK_BYTES = 16 * 2**20
+_CHUNK_BYTES = 32 * 2**20
 
 
 class _Shared:
@@ -44,8 +44,28 @@ class Cutter:
         cells = first[:, None] + np.mgrid[:columns, :rows].reshape(2, -1).T
         return cells[(cells <= last[:, None]).all(2)] @ (1, direct.columns)
 
+    def _entry(self, index: int) -> _Shared:
+        return self._shared.get(index) or self._shared.setdefault(index, _Shared(self._users[index]))
+
+    def decode_ahead(self, numbers: range) -> None:
+        """Decode what these squares need and no other thread is decoding.
+
+        Otherwise threads on neighbouring rows fall into step, and one waits for each tile that the other decodes.
+        """
+        if (direct := self.direct) is None:
+            return
+        corners = np.array(self._corners[numbers.start : numbers.stop])
+        for index in np.unique(self._stored_under(corners, direct)).tolist():
+            shared = self._entry(index)
+            if shared.pixels is None and shared.lock.acquire(blocking=False):
+                try:
+                    if shared.pixels is None:
+                        shared.pixels = direct.tile(index)
+                finally:
+                    shared.lock.release()
+
     def _take(self, index: int, direct: JpegLevel) -> Pixels:
-        shared = self._shared.get(index) or self._shared.setdefault(index, _Shared(self._users[index]))
+        shared = self._entry(index)
         with shared.lock:
             if shared.pixels is None:
                 shared.pixels = direct.tile(index)
@@ -79,6 +99,7 @@ class Chunk:
         self.shape = (len(numbers), cutter.side, cutter.side, 3)
 
     def read(self, out: Pixels) -> None:
+        self.cutter.decode_ahead(self.numbers)
         for number, square in zip(self.numbers, out, strict=True):
             self.cutter.cut(number, square)
 

@@ -112,7 +112,6 @@ class Embedder:
                     self.tally.done(commit(file, latest=[features] if self.promote else []).path)
             if job:
                 progress.expect(job.count)
-                self.runner.expected_tiles += job.count
                 yield job
 
     def _keep_encoder(self, workspace: Workspace) -> None:

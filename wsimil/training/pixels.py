@@ -86,7 +86,7 @@ def _prepared(jobs: Iterable[Job], runner: Runner, workers: int) -> Iterator[tup
     def chunks() -> Iterator[tuple[Job, Chunk | WholeSlideReader | None]]:
         for job, opening in each(Job._open, jobs, min(workers, _OPENERS)):
             try:
-                yield from ((job, chunk) for chunk in opening.result().chunks(32 if runner.on_gpu else 8))
+                yield from ((job, chunk) for chunk in opening.result().chunks(128 if runner.on_gpu else 8))
             except SlideError as error:
                 job.error = error
                 yield job, None
