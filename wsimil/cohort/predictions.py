@@ -90,7 +90,7 @@ def sheets(recipe: Recipe, predictions: Sequence[Prediction]) -> dict[str, Sheet
     """By split. A patient's bag counts once, however many slides it has."""
     bags: dict[str, dict[str, list[Prediction]]] = defaultdict(lambda: defaultdict(list))
     for each in predictions:
-        bags[each.seen.split][each.seen.slide if recipe.bag == "slide" else each.seen.group].append(each)
+        bags[each.seen.split][recipe.bag_of(each.seen)].append(each)
     return {split: _sheet(recipe, dict(sorted(bags[split].items()))) for split in sorted(bags)}
 
 

@@ -54,7 +54,7 @@ class Split:
 def identities(slide: str, patient: str, fingerprints: Iterable[str]) -> set[str]:
     """Every name under which two slides count as the same person's."""
     people = {patient, tcga_patient(slide), tcga_patient(patient)}
-    return {f"patient {person.casefold()}" for person in people if person} | {f"file {each}" for each in fingerprints}
+    return {f"patient {name.casefold()}" for name in people if name} | {f"file {each}" for each in fingerprints}
 
 
 def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str]]) -> list[Group]:
@@ -72,7 +72,9 @@ def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str
     members: dict[str, list[LabelRow]] = defaultdict(list)
     for row in rows:
         members[root(f"slide {row.slide}")].append(row)
-    groups = [Group(min(map(_person, joined)), tuple(joined)) for joined in members.values()]
+    groups = [
+        Group(min(person(row.slide, row.patient) for row in joined), tuple(joined)) for joined in members.values()
+    ]
     if torn := [group.name for group in groups if len({row.test for row in group.rows}) > 1]:
         raise LeakError(
             f"patients {some(torn)} have the same or their own slides both in and out of split=test",
@@ -81,8 +83,9 @@ def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str
     return groups
 
 
-def _person(row: LabelRow) -> str:
-    return (row.patient == row.slide and tcga_patient(row.slide)) or row.patient
+def person(slide: str, patient: str) -> str:
+    """A slide's patient. One that the table left as its own patient goes by its TCGA barcode, if it has one."""
+    return (patient == slide and tcga_patient(slide)) or patient
 
 
 def extend(split: Split, groups: Sequence[Group]) -> Split:

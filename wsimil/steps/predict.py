@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from wsimil.cohort.exposure import Exposure
 from wsimil.cohort.labels import read_patients
 from wsimil.cohort.predictions import verdict
-from wsimil.cohort.split import identities
+from wsimil.cohort.split import identities, person
 from wsimil.errors import SlideError, TableError, some
 from wsimil.machine import cores
 from wsimil.models.device import pick_device
 from wsimil.progress import log, meter
-from wsimil.slides.names import slide_id, tcga_patient
+from wsimil.slides.names import slide_id
 from wsimil.steps.batch import Paths, Tally
 from wsimil.steps.replay import Replay, arriving_inputs
 from wsimil.steps.resolutions import Resolutions, SlideMpp
@@ -115,10 +115,7 @@ class Judge:
         bags: dict[str, list[Found]] = defaultdict(list)
         for found in inputs:
             slide = slide_id(found[0].name)
-            patient = patients.get(slide, slide)
-            bags[slide if self.recipe.bag == "slide" else (patient == slide and tcga_patient(slide)) or patient].append(
-                found
-            )
+            bags[slide if self.recipe.bag == "slide" else person(slide, patients.get(slide, slide))].append(found)
         names = list(bags)
         with meter("Predicting", "bags", len(names)) as progress:
             for start in range(0, len(names), _BAGS_AT_ONCE):

@@ -47,7 +47,7 @@ def held_out_scores(ensemble: Ensemble, workspace: Workspace) -> Iterator[Scored
     bags: dict[str, list[Seen]] = defaultdict(list)
     for seen in recipe.slides:
         if HELD_OUT in seen.roles:
-            bags[seen.slide if recipe.bag == "slide" else seen.group].append(seen)
+            bags[recipe.bag_of(seen)].append(seen)
     with meter("Scoring tiles", "bags", len(bags)) as progress:
         for slides in bags.values():
             members = ensemble.members_of({fold for fold, role in enumerate(slides[0].roles) if role == HELD_OUT})

@@ -102,6 +102,9 @@ class Recipe(Record, frozen=True):
     def seeds(self) -> list[int]:
         return sorted({member.seed for member in self.members})
 
+    def bag_of(self, seen: Seen) -> str:
+        return seen.slide if self.bag == "slide" else seen.group
+
 
 def find_model(model: PathLike | None, workspace: Workspace) -> Path:
     """The folder that `model` is or names; by default the one that was fitted last."""
