@@ -1,6 +1,5 @@
 """Stored JPEG tiles."""
 
-import numpy as np
 import simplejpeg
 import tifffile
 
@@ -21,12 +20,9 @@ class JpegLevel(StoredLevel):
         stored = self._stored(index)
         return None if stored is None else self._header + memoryview(stored)[2:]
 
-    def _decode(self, index: int) -> Pixels | None:
-        if (stream := self.encoded(index)) is None:
-            return None
-        pixels = np.empty(self._shape, np.uint8)
+    def _decode(self, index: int, out: Pixels) -> bool:
+        stream = self.encoded(index)
         try:
-            decoded = simplejpeg.decode_jpeg(stream, buffer=pixels)
+            return stream is not None and simplejpeg.decode_jpeg(stream, buffer=out).shape == out.shape
         except ValueError:
-            return None
-        return pixels if decoded.shape == pixels.shape else None
+            return False

@@ -33,23 +33,24 @@ class Jpeg2000Level(StoredLevel):
         self._header = _ycbcr_header(self.tile_width, self.tile_height) if self._is_ycbcr else b""
         self._scratch = threading.local()
 
-    def _decode(self, index: int) -> Pixels | None:
+    def _decode(self, index: int, out: Pixels) -> bool:
         import imagecodecs  # no other slide needs it
 
         if (stream := self._stored(index)) is None or not self._is_expected(stream):
-            return None
-        pixels = np.empty(self._shape, np.uint8)
-        out = self._fixed_point() if self._is_ycbcr else pixels
+            return False
+        decoded = self._fixed_point() if self._is_ycbcr else out
         try:
-            imagecodecs.jpeg2k_decode(self._header + stream, out=out)
+            imagecodecs.jpeg2k_decode(self._header + stream, out=decoded)
         except (RuntimeError, ValueError):
-            return None
-        return np.right_shift(out, _FRACTION_BITS, out=pixels, casting="unsafe") if self._is_ycbcr else pixels
+            return False
+        if self._is_ycbcr:
+            np.right_shift(decoded, _FRACTION_BITS, out=out, casting="unsafe")
+        return True
 
     def _fixed_point(self) -> NDArray[np.uint32]:
         """This thread's buffer. A new one for each tile cost nearly as much in page faults as the decoding."""
         if not hasattr(self._scratch, "buffer"):
-            self._scratch.buffer = np.empty(self._shape, np.uint32)
+            self._scratch.buffer = np.empty(self.shape, np.uint32)
         return self._scratch.buffer
 
     def _is_expected(self, stream: bytes) -> bool:

@@ -20,17 +20,19 @@ class StoredLevel(ABC):
         self.slide, self.level = slide, level
         self.tile_width, self.tile_height = page.tilewidth, page.tilelength
         self.columns = -(-page.imagewidth // page.tilewidth)
-        self._shape = (self.tile_height, self.tile_width, 3)
+        self.shape = (self.tile_height, self.tile_width, 3)
         self._offsets, self._lengths = page.dataoffsets, page.databytecounts
         # Philips leaves out what lies between the scanned regions. Aperio's empty tiles are OpenSlide's to redraw.
         self._empty_is_background = slide.properties["openslide.vendor"] == "philips"
         self._descriptor = os.open(slide.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
-    def tile(self, index: int) -> Pixels:
+    def tile(self, index: int, out: Pixels | None = None) -> Pixels:
         """A stored tile, with whatever padding lies past the level's edge. OpenSlide judges any that won't decode."""
-        pixels = self._direct(index)
-        return self._reference(index) if pixels is None else pixels
+        out = np.empty(self.shape, np.uint8) if out is None else out
+        if not self._direct(index, out):
+            out[:] = self._reference(index)
+        return out
 
     def paste(self, out: Pixels, x: int, y: int, box: tuple[int, int, int, int], tile: Callable[[int], Pixels]) -> None:
         """Copy the level's `box` (left, top, right, bottom) into `out`, whose corner is at (x, y), from `tile`."""
@@ -47,8 +49,7 @@ class StoredLevel(ABC):
     def matches_openslide(self) -> bool:
         width, height = self.slide.sizes[self.level]
         for index in self.samples():
-            pixels = self._direct(index)
-            if pixels is None:
+            if not self._direct(index, pixels := np.empty(self.shape, np.uint8)):
                 return False
             x, y = self._corner(index)
             if np.abs(pixels.astype(np.int16) - self._reference(index))[: height - y, : width - x].max() > ROUNDING:
@@ -68,15 +69,15 @@ class StoredLevel(ABC):
     def _is_background(self, index: int) -> bool:
         return self._empty_is_background and not self._lengths[index]
 
-    def _direct(self, index: int) -> Pixels | None:
+    def _direct(self, index: int, out: Pixels) -> bool:
         if self._is_background(index):
-            row = np.full(self._shape[1:], self.slide.background, np.uint8)
-            return np.broadcast_to(row, self._shape)
-        return self._decode(index)
+            out[:] = np.full(self.shape[1:], self.slide.background, np.uint8)
+            return True
+        return self._decode(index, out)
 
     @abstractmethod
-    def _decode(self, index: int) -> Pixels | None:
-        """RGB pixels [tile_height, tile_width, 3], or None in any doubt."""
+    def _decode(self, index: int, out: Pixels) -> bool:
+        """Fill `out` with RGB pixels. False in any doubt."""
 
     def _stored(self, index: int) -> bytes | None:
         """A tile's bytes, unless it is empty or of an absurd length."""

@@ -87,7 +87,7 @@ class MosaicReader:
         except (RuntimeError, TypeError, ValueError) as error:
             log.debug("The hardware decoder passed on some tiles (%s)", error)
             return None
-        return tiles if tiles is not None and tiles.shape[1:] == (level.tile_height, level.tile_width, 3) else None
+        return tiles if tiles is not None and tiles.shape[1:] == level.shape else None
 
 
 class Mosaic:
@@ -106,9 +106,9 @@ class Mosaic:
             finally:
                 reader.decoder.lock.release()
         level = reader.level
-        tiles = torch.empty((len(stored), level.tile_height, level.tile_width, 3), dtype=torch.uint8, pin_memory=pinned)
+        tiles = torch.empty((len(stored), *level.shape), dtype=torch.uint8, pin_memory=pinned)
         for out, index in zip(tiles.numpy(), stored, strict=True):
-            out[:] = level.tile(index)
+            level.tile(index, out)
         return tiles
 
     def cut(self, tiles: Tensor) -> Tensor:
