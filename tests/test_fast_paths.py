@@ -246,3 +246,18 @@ def test_the_features_embedded_last_are_read_and_a_stale_selection_is_refused(em
     wsimil.fit("mean", resplit=True, folds=3, settings={"epochs": 1})
     with pytest.raises(UsageError, match="wsimil select again"):
         wsimil.embed(encoder=large, selected=True)
+
+
+@on_gpu
+def test_embedding_goes_on_when_the_gpu_really_runs_out_of_memory():
+    device, encoder = torch.device("cuda", 0), load_encoder("resnet50", pretrained=False)
+    runner, tiles = Runner(encoder, device, 256), torch.randint(256, (256, 3, 224, 224), dtype=torch.uint8).cuda()
+    expected = Runner(encoder, device)(tiles[:32])
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / torch.cuda.mem_get_info()[1])
+    try:
+        found = [runner(tiles[: runner.batch_size], 10**5)[:8] for _ in range(4)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert runner.batch_size < 256
+    assert F.cosine_similarity(torch.cat(found).float(), expected[:8].repeat(4, 1).float()).min() > 0.999

@@ -56,7 +56,7 @@ class Classifier(nn.Module):
     def forward(self, bags: Bags, targets: Tensor | None = None, shift: float = 0.0) -> BagOutput:
         """`shift` is the deviation of one random offset per bag, as another stain or scanner would add."""
         project = getattr(self.aggregator, "project", None)
-        if isinstance(project, nn.Linear) and torch.is_autocast_enabled("cpu"):
+        if isinstance(project, nn.Linear) and torch.is_autocast_enabled(bags.mask.device.type):
             return self._folded_into(project, bags, targets, shift)
         features = bags.features if isinstance(project, _InParts) else self.standardizer(bags.features)
         if shift:
@@ -64,15 +64,16 @@ class Classifier(nn.Module):
         return self.aggregator(bags._replace(features=features), targets)
 
     def _folded_into(self, project: nn.Linear, bags: Bags, targets: Tensor | None, shift: float) -> BagOutput:
-        """The same for a CPU's large bags, where changing the weights costs far less than changing every tile."""
-        standardizer, dtype = self.standardizer, torch.get_autocast_dtype("cpu")
-        with torch.autocast("cpu", enabled=False):
+        """The same for large bags, where changing the weights costs far less than changing every tile."""
+        standardizer, kind = self.standardizer, bags.mask.device.type
+        with torch.autocast(kind, enabled=False):
             weight, centres = standardizer.folded(project.weight), standardizer.mean.expand(len(bags.mask), -1)
             if shift:
                 centres = centres - standardizer.undone(shift * torch.randn_like(centres))
-        centred = torch.empty_like(bags.features, dtype=dtype)
+        centred = torch.empty_like(bags.features, dtype=torch.get_autocast_dtype(kind))
+        at_once = _CACHED_TILES if kind == "cpu" else centred.shape[1]
         for bag, centre, out in zip(bags.features, centres, centred, strict=True):
-            for part, into in zip(bag.split(_CACHED_TILES), out.split(_CACHED_TILES), strict=True):
+            for part, into in zip(bag.split(at_once), out.split(at_once), strict=True):
                 torch.sub(part, centre, out=into)
         arguments = bags._replace(features=centred), targets
         return torch.func.functional_call(self.aggregator, {"project.weight": weight}, arguments)

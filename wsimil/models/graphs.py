@@ -1,7 +1,4 @@
-"""Running a network on a GPU as one recorded graph.
-
-Otherwise each of its hundreds of kernel launches waits for the interpreter, which the decoding threads hold too.
-"""
+"""Running an encoder on a GPU as a recorded graph, compiled where the job repays that."""
 
 import time
 from collections.abc import Callable
@@ -10,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wsimil.models.recording import record
 from wsimil.progress import log
 
-_WARMUPS = 2
 _RECORD_FROM_BATCHES = 32
 _COMPILE_FROM_S = 300  # of the GPU's time; compiling takes about a tenth of that, and saves up to a third
 _MIN_COSINE = 0.9999
@@ -24,16 +21,12 @@ class _Recorded:
     """`network` for inputs shaped as `example`."""
 
     def __init__(self, network: Network, example: Tensor) -> None:
-        self._input, self._graph = example.clone(), torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(example.device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARMUPS):
-                network(self._input)
-        torch.cuda.current_stream().wait_stream(stream)
-        # A capture that fails leaves its stream current, unless another context restores ours.
-        with torch.cuda.stream(stream), torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._output = network(self._input)
+        self._input = example.clone()
+        recorded = record(lambda: network(self._input))
+        torch.cuda.empty_cache()
+        if recorded is None:
+            raise torch.OutOfMemoryError("there is no room")
+        self._graph, self._output = recorded
 
     def __call__(self, tiles: Tensor) -> Tensor:
         self._input.copy_(tiles)

@@ -179,12 +179,13 @@ def collate(bags: Sequence[Tiles]) -> Bags:
 
 
 def rounded(bags: Bags) -> Bags:
-    """Large whole bags on a CPU, padded to one of few lengths: oneDNN builds and keeps a kernel for every shape."""
-    length = bags.mask.shape[1]
-    if bags.mask.is_cuda or bags.suspicion is not None or length < _ROUNDED_TILES:
+    """Padded to one of few lengths: a GPU records a graph for every shape, and oneDNN keeps a kernel for large ones."""
+    length, on_gpu = bags.mask.shape[1], bags.mask.is_cuda
+    if not on_gpu and (bags.suspicion is not None or length < _ROUNDED_TILES):
         return bags
-    extra = -length % (1 << (length.bit_length() - 4))
-    return Bags(*(F.pad(part, (0, 0) * (part.dim() - 2) + (0, extra)) for part in bags[:3]))
+    if not (extra := -length % 2 ** max(0, length.bit_length() - (3 if on_gpu else 4))):
+        return bags
+    return Bags(*(F.pad(part, (0, 0) * (part.dim() - 2) + (0, extra)) for part in bags if part is not None))
 
 
 def batches(bags: Iterable[Tiles]) -> Iterator[Bags]:

@@ -1,5 +1,6 @@
 """What a fold learns towards under each task. A number or a risk is the second logit less the first."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,15 +27,19 @@ class Examples(NamedTuple):
     task: Task = "classes"
     values: Tensor | None = None
 
-    def losses(self, logits: Tensor, rows: Tensor, spec: LoopSpec) -> Tensor:
-        """Of the examples `rows`, given their `logits`."""
-        if self.values is not None:
-            return value_losses(self.task, logits[:, 1] - logits[:, 0], self.values[rows].to(logits.device))
-        labels = torch.tensor([self.labels[row] for row in rows.tolist()]).to(logits.device, non_blocking=True)
-        losses = bag_losses(logits, labels, spec)
-        if self.task == "grades":  # the squared earth mover's distance makes a far miss cost more than a near one
-            losses = losses + (logits.softmax(1) - F.one_hot(labels, logits.shape[1])).cumsum(1).square().sum(1)
-        return losses
+    def losses(self, spec: LoopSpec, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """What gives the losses from some examples' logits and their rows, all on `device`."""
+        known = (torch.tensor(self.labels) if self.values is None else self.values).to(device)
+
+        def of(logits: Tensor, rows: Tensor) -> Tensor:
+            if self.values is not None:
+                return value_losses(self.task, logits[:, 1] - logits[:, 0], known[rows])
+            losses = bag_losses(logits, labels := known[rows], spec)
+            if self.task == "grades":  # the squared earth mover's distance makes a far miss cost more than a near one
+                losses = losses + (logits.softmax(1) - F.one_hot(labels, logits.shape[1])).cumsum(1).square().sum(1)
+            return losses
+
+        return of
 
 
 def value_losses(task: Task, outputs: Tensor, values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from wsimil.progress import Meter
 from wsimil.specs import PixelSpec
 from wsimil.training.augment import random_turns, turned
 from wsimil.training.checkpoints import Memory, Stateful, resumable
-from wsimil.training.loop import check_loss, epoch_order, seeded
+from wsimil.training.loop import check_loss, epoch_order, loss_weights, seeded
 from wsimil.training.optimizers import make_optimizer, set_learning_rate
 from wsimil.training.stopping import Stopping, bag_losses
 
@@ -74,7 +74,8 @@ def _epoch(
     epoch: int,
 ) -> float:
     device = model.head.weight.device
-    order, targets, weights = epoch_order(labels, spec, device)
+    order = epoch_order(labels, spec)
+    targets, weights = labels[order].to(device), loss_weights(labels, spec)[order].to(device)
     model.train()
     for module in model.modules() if spec.freeze_batch_norm else ():
         if isinstance(module, nn.BatchNorm2d):

@@ -11,6 +11,7 @@ from wsimil.errors import WsimilError
 from wsimil.models.aggregators.base import Bags
 from wsimil.models.classifier import Classifier
 from wsimil.models.device import mixed_precision
+from wsimil.models.recording import Replays
 from wsimil.progress import Meter
 from wsimil.specs import LoopSpec, TrainSpec
 from wsimil.store.keys import digest
@@ -21,6 +22,7 @@ from wsimil.training.stopping import Stopping, class_weights
 
 _SUBTYPE_TILE_DROPOUT = 0.5
 _BFLOAT16_TILES = 4096  # fewer do not repay casting the weights
+_RECORDED_TILES = 2**17  # more keep a GPU busy as they are
 
 
 @contextmanager
@@ -45,12 +47,14 @@ def bag_logits(model: Classifier, bags: Iterable[Tiles]) -> Tensor:
     return torch.cat(logits).cpu()
 
 
-def epoch_order(labels: Tensor, spec: LoopSpec, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """An epoch's examples in their order, with their labels and their weights in the loss on `device`."""
-    balance = class_weights(labels)
-    order = torch.multinomial(balance, len(labels), True) if spec.balance == "sampling" else torch.randperm(len(labels))
-    weights = balance[order] if spec.balance == "loss" else torch.ones(len(order))
-    return order, labels[order].to(device), weights.to(device)
+def epoch_order(labels: Tensor, spec: LoopSpec) -> Tensor:
+    if spec.balance == "sampling":
+        return torch.multinomial(class_weights(labels), len(labels), True)
+    return torch.randperm(len(labels))
+
+
+def loss_weights(labels: Tensor, spec: LoopSpec) -> Tensor:
+    return class_weights(labels) if spec.balance == "loss" else torch.ones(len(labels))
 
 
 def check_loss(loss: float, epoch: int) -> float:
@@ -63,16 +67,16 @@ def train(
     model: Classifier, source: BagSource, training: Examples, validation: Examples, spec: TrainSpec, meter: Meter
 ) -> list[dict[str, float]]:
     """Train `model`, leave it with the weights of its best epoch, and give each epoch's figures."""
-    optimizer = make_optimizer(model.parameters(), spec)
+    learner, judged = _Learner(model, source, training, spec), validation.losses(spec, torch.device("cpu"))
     history: list[dict[str, float]] = []
     stopping = Stopping(spec)
     for epoch in range(spec.epochs):
-        figures = {"train_loss": check_loss(_epoch(model, source, training, optimizer, spec, epoch), epoch)}
+        figures = {"train_loss": check_loss(learner.epoch(epoch), epoch)}
         meter.advance()
         history.append(figures)
         if validation.members:
             logits = bag_logits(model, (source[index] for index in validation.members))
-            losses, labels = validation.losses(logits, torch.arange(len(logits)), spec), torch.tensor(validation.labels)
+            losses, labels = judged(logits, torch.arange(len(logits))), torch.tensor(validation.labels)
             figures |= stopping.judge(model, logits, labels, losses, classes=validation.values is None)
         if stopping.exhausted:
             break
@@ -85,42 +89,59 @@ def _drawn(bag: Tiles) -> Tiles:
     return bag if bag.views is None else bag.view(int(torch.randint(bag.versions, ())))
 
 
-def _epoch(
-    model: Classifier,
-    source: BagSource,
-    examples: Examples,
-    optimizer: torch.optim.Optimizer,
-    spec: TrainSpec,
-    epoch: int,
-) -> float:
-    device = source.device
-    order, targets, weights = epoch_order(torch.tensor(examples.labels), spec, device)
-    members, total = [examples.members[i] for i in order.tolist()], torch.zeros((), device=device)
-    dropout = spec.tile_dropout
-    if dropout is None:
-        dropout = 0 if model.aggregator.shape.has_normal else _SUBTYPE_TILE_DROPOUT
-    model.train()
-    for start in range(0, len(members), spec.batch_size):
-        set_learning_rate(optimizer, spec, (epoch + start / len(members)) / spec.epochs)
-        step = members[start : start + spec.batch_size]
-        drawn: Iterable[Tiles] = (_drawn(source[index]).thinned(dropout) for index in step)
-        places, done = torch.arange(start, start + len(step)), 0
-        if len(step) > SORTED_BAGS:
-            ranked = sorted(zip(drawn, places.tolist(), strict=True), key=lambda pair: len(pair[0].features))
-            drawn, places = [bag for bag, _ in ranked], torch.tensor([place for _, place in ranked])
+class _Learner:
+    """Takes `model` through epochs of `examples`. On a GPU, batches of a shape that recurs replay a recorded graph."""
+
+    def __init__(self, model: Classifier, source: BagSource, examples: Examples, spec: TrainSpec) -> None:
+        self._model, self._source, self._members, self._spec = model, source, examples.members, spec
+        self._optimizer, self._labels = make_optimizer(model.parameters(), spec), torch.tensor(examples.labels)
+        self._gradients = _Gradients(model, examples, spec, source.device)
+        self._replays = (
+            Replays(self._gradients) if source.device.type == "cuda" and model.aggregator.recordable else None
+        )
+        usual = 0 if model.aggregator.shape.has_normal else _SUBTYPE_TILE_DROPOUT
+        self._dropout = usual if spec.tile_dropout is None else spec.tile_dropout
+
+    def epoch(self, number: int) -> float:
+        """Gives the mean loss."""
+        spec, order = self._spec, epoch_order(self._labels, self._spec).tolist()
+        self._model.train()
+        total = self._gradients.total.zero_()
+        for start in range(0, len(order), spec.batch_size):
+            set_learning_rate(self._optimizer, spec, (number + start / len(order)) / spec.epochs)
+            self._step(order[start : start + spec.batch_size])
+        return total.item() / len(order)
+
+    def _step(self, rows: list[int]) -> None:
+        drawn: Iterable[Tiles] = (_drawn(self._source[self._members[row]]).thinned(self._dropout) for row in rows)
+        if len(rows) > SORTED_BAGS:
+            ranked = sorted(zip(drawn, rows, strict=True), key=lambda pair: len(pair[0].features))
+            drawn, rows = [bag for bag, _ in ranked], [row for _, row in ranked]
+        left = torch.tensor(rows).to(self._source.device, non_blocking=True)
         for bags in map(rounded, batches(drawn)):
-            batch = places[done : (done := done + len(bags.mask))]
-            rows = batch.to(device, non_blocking=True)
-            with _fast(bags):
-                output = model(bags, targets[rows], spec.shift)
-            losses = (
-                model.aggregator.bag_weight * examples.losses(output.logits.float(), order[batch], spec) * weights[rows]
-            )
-            loss = losses.sum() + output.aux_loss * len(losses)
-            (loss / len(step)).backward()
-            total += loss.detach()
-        for part in model.aggregator.children() if spec.clip_norm else ():
-            torch.nn.utils.clip_grad_norm_(list(part.parameters()), spec.clip_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-    return total.item() / len(members)
+            batch, left = left[: len(bags.mask)], left[len(bags.mask) :]
+            add = self._replays if self._replays and bags.mask.numel() <= _RECORDED_TILES else self._gradients
+            add(len(rows), batch, *(part for part in bags if part is not None))
+        for part in self._model.aggregator.children() if self._spec.clip_norm else ():
+            torch.nn.utils.clip_grad_norm_(list(part.parameters()), self._spec.clip_norm)
+        self._optimizer.step()
+        self._optimizer.zero_grad(set_to_none=self._replays is None)  # graphs add to the gradients where they lie
+
+
+class _Gradients:
+    """Adds a batch's share of a step to the gradients, and its loss to `total`, without asking the device anything."""
+
+    def __init__(self, model: Classifier, examples: Examples, spec: TrainSpec, device: torch.device) -> None:
+        self._model, self._shift, self._losses = model, spec.shift, examples.losses(spec, device)
+        labels = torch.tensor(examples.labels)
+        self._labels, self._weights = labels.to(device), loss_weights(labels, spec).to(device)
+        self.total = torch.zeros((), device=device)
+
+    def __call__(self, step_size: int, rows: Tensor, *parts: Tensor) -> None:
+        bags = Bags(*parts)
+        with _fast(bags):
+            output = self._model(bags, self._labels[rows], self._shift)
+        losses = self._model.aggregator.bag_weight * self._losses(output.logits.float(), rows) * self._weights[rows]
+        loss = losses.sum() + output.aux_loss * len(losses)
+        (loss / step_size).backward()
+        self.total += loss.detach()

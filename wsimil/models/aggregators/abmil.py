@@ -46,6 +46,7 @@ class ABMIL(Aggregator):
     Dropout acts on both attention activations, and on h unless `drop_tiles` is off, as in Feather.
     """
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"width": 256, "hidden": 128}
     paper: ClassVar[dict[str, Any]] = {"optimizer": "adam", "lr": 2e-4, "weight_decay": 1e-5, "epochs": 100}
 

@@ -49,6 +49,7 @@ class Aggregator(nn.Module):
     """
 
     uses_selection: ClassVar[bool] = False
+    recordable: ClassVar[bool] = False  # `forward` reads no tensor's values in Python, and draws on the device alone
     paper: ClassVar[dict[str, Any]] = {}  # `TrainSpec` fields and options under `--recipe paper`
     tuned: ClassVar[dict[str, Any]] = {}  # the same, by default
     bag_weight: float = 1.0

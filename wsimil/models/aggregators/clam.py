@@ -30,6 +30,7 @@ class CLAM(Aggregator):
     no class is normal, the other classes' classifiers learn to call their most attended tiles 0.
     """
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"width": 256, "hidden": 128}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "adam",

@@ -18,6 +18,7 @@ class DSMIL(Aggregator):
     attention for the predicted class.
     """
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"loss": "bce", "lr": 2e-3}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "adam",

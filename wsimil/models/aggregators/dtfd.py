@@ -43,6 +43,7 @@ class DTFD(Aggregator):
     or that and the least likely one ("maxmins"). Tile scores are the derived probabilities softmax(W a h).
     """
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"width": 256}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "adam",

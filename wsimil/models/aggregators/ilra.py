@@ -82,6 +82,7 @@ class LowRankBlock(nn.Module):
 class ILRA(Aggregator):
     """Low-rank blocks, then pooling by one learned query. Tile scores are its weights, averaged over heads."""
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {
         "width": 128,
         "heads": 4,

@@ -94,6 +94,7 @@ class NcIEMIL(Aggregator):
     """
 
     uses_selection = True
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"width": 128, "guided": True, "lr": 3e-4, "batch_size": 8, "epochs": 15}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",

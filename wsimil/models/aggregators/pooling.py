@@ -24,6 +24,7 @@ from wsimil.models.aggregators.clam import CLAM
 class Pooling(Aggregator):
     """Classifies every tile, as Lin(ReLU(Lin x)); a subclass pools the logits."""
 
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"width": 256}
     paper: ClassVar[dict[str, Any]] = CLAM.paper
 

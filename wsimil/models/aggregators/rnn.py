@@ -17,6 +17,7 @@ class MILRNN(Aggregator):
     """
 
     uses_selection = True
+    recordable = True
     tuned: ClassVar[dict[str, Any]] = {"identity_init": True}
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",
