@@ -1,5 +1,7 @@
 """The `wsimil` command, and the one place that turns errors and signals into exit codes."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -57,6 +59,7 @@ def _terminate(number: int, _: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    atexit.register(gc.freeze)  # collecting PyTorch's objects on the way out would take half a second
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -57,7 +58,7 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)
     outlines: str | None = None
 
-    @property
+    @cached_property
     def key(self) -> str:
         return digest(self.method.id, self.fingerprint, self.mpp, *filter(None, [self.outlines]))
 
