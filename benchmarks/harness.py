@@ -112,11 +112,17 @@ def make_bags(folder, slides, tiles, width=WIDTH):
     (folder / "labels.csv").write_text("slide,label\n" + "".join(f"{n},{n % 2}\n" for n in range(slides)))
 
 
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+"""
+
+
 def measure(command, folder, **options):
-    """The seconds and peak GiB of a wsimil command."""
-    start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", "wsimil", *command.split()], cwd=folder, **quiet, **options)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    """The seconds and peak GiB of a wsimil command. A small process starts it, or it would inherit this one's peak."""
+    launch = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "wsimil", *command.split()]
+    done = subprocess.run(launch, cwd=folder, capture_output=True, text=True, check=False, **options)
+    assert not done.returncode, done.stderr
+    return [float(word) for word in done.stdout.split()]

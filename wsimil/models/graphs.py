@@ -35,23 +35,27 @@ class _Recorded:
 
 
 class Recordings:
-    """Records a network, and then compiles it, each once the tiles to come repay that. FP8 pays only if compiled."""
+    """Records a network, and then compiles it, each once the job is long enough to repay that.
+
+    Tiles that are done count too, since a pipe does not say how many will come. FP8 pays only if compiled.
+    """
 
     def __init__(self, always_compile: bool) -> None:
         self._always_compile, self._tried_compiling = always_compile, False
         self._recorded: _Recorded | None = None
         self._shape: torch.Size | None = None
-        self._tile_s = 0.0
+        self._tile_s, self._done = 0.0, 0
 
     def best(self, network: Network, tiles: Tensor, to_come: int) -> Network:
         """What should run the full batch `tiles`."""
-        if self._shape != tiles.shape and to_come >= _RECORD_FROM_BATCHES * len(tiles):
+        job, self._done = self._done + to_come, self._done + len(tiles)
+        if self._shape != tiles.shape and job >= _RECORD_FROM_BATCHES * len(tiles):
             self._recorded = None  # frees its memory first
             self._shape, self._recorded = tiles.shape, _record(network, tiles, compiled=False)
             self._tile_s = _seconds(self._recorded, tiles) / len(tiles) if self._recorded else 0
         if self._recorded is None or self._shape != tiles.shape:
             return network
-        if not self._tried_compiling and (self._always_compile or to_come * self._tile_s > _COMPILE_FROM_S):
+        if not self._tried_compiling and (self._always_compile or job * self._tile_s > _COMPILE_FROM_S):
             self._tried_compiling, compiled = True, _record(network, tiles, compiled=True)
             if compiled and _seconds(compiled, tiles) < self._tile_s * len(tiles):
                 self._recorded = compiled
