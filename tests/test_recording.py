@@ -3,12 +3,15 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wsimil.models import recording
 from wsimil.models.aggregators.base import Bags, Shape
 from wsimil.models.aggregators.registry import AGGREGATORS, resolve_settings
 from wsimil.models.classifier import Classifier
 from wsimil.progress import Meter
+from wsimil.training import loop
 from wsimil.training.feed import BagSource, Tiles
 from wsimil.training.goals import Examples
 from wsimil.training.loop import seeded, train
@@ -27,29 +30,71 @@ def test_a_recordable_aggregator_reads_no_values(name):
     assert output.logits.shape == (2, 3)
 
 
-def trained(name, task, length, monkeypatch, recordable):
-    monkeypatch.setattr(AGGREGATORS[name], "recordable", recordable)
-    device, (spec, options) = torch.device("cuda", 0), resolve_settings(name, False, {"optimizer": "sgd", "lr": 0.01})
+class Tape(TorchDispatchMode):
+    """A CUDA graph's rules on a CPU: a replay runs no Python, and reads and writes the memory that was recorded."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+        outputs = operation(*arguments, **options or {})
+        if not operation.is_view and torch.Tag.inplace_view not in operation.tags:
+            self.calls.append(
+                (operation, *tree_map_only(torch.Tensor, torch.detach, (arguments, options or {}, outputs)))
+            )
+        return outputs
+
+    @classmethod
+    def record(cls, work, _):
+        with cls() as tape:
+            return tape, work()
+
+    def pool(self):
+        return None
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, arguments, options, outputs in self.calls:
+            for into, output in zip(tree_leaves(outputs), tree_leaves(operation(*arguments, **options)), strict=True):
+                if isinstance(into, torch.Tensor):
+                    into.copy_(output)
+
+
+def trained(name, task, length, device):
+    spec, options = resolve_settings(name, False, {"optimizer": "sgd", "lr": 0.01, "epochs": 6, "clip_norm": 1})
     with seeded(0):
-        lengths = torch.randint(length // 2, length, (BAGS,)).tolist()
+        lengths = torch.randint(length - 4, length, (BAGS,)).tolist()
         bags = [Tiles(torch.randn(n, DIM).half() + n % 2, torch.zeros(n, 2).int(), torch.randn(n)) for n in lengths]
         values = torch.rand(BAGS, 2) if task == "survival" else None
         examples = Examples(list(range(BAGS)), [n % 2 for n in lengths], task, values)
         model = Classifier(name, Shape(DIM, 2, selected=length), options, 4).to(device)
-        spec = spec.model_copy(update={"epochs": 6})
         history = train(model, BagSource(bags.__getitem__, device), examples, Examples([], []), spec, Meter("", "", 0))
     return model.state_dict(), [figures["train_loss"] for figures in history]
 
 
-@on_gpu
 @every_recordable
-@pytest.mark.parametrize(("task", "length"), [("classes", 3000), ("grades", 40), ("survival", 40)])
-def test_replayed_training_gives_the_plain_weights(name, task, length, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    plain, replayed = (trained(name, task, length, monkeypatch, recordable) for recordable in (False, True))
+@pytest.mark.parametrize(
+    ("device", "task", "length"),
+    [
+        ("cpu", "survival", 18),
+        *(
+            pytest.param("cuda:0", *case, marks=on_gpu)
+            for case in [("classes", 3073), ("grades", 18), ("survival", 18)]
+        ),
+    ],
+)
+def test_replayed_training_gives_the_plain_weights(name, device, task, length, monkeypatch):
+    graph, device = Tape if device == "cpu" else torch.cuda.CUDAGraph, torch.device(device)
+    replays, replay, found = [], graph.replay, []
+    monkeypatch.setattr(graph, "replay", lambda self: replays.append(replay(self)))
+    if graph is Tape:
+        monkeypatch.setattr(recording, "record", Tape.record)
+    for devices in [(), (device.type,)]:
+        monkeypatch.setattr(loop, "RECORDED_DEVICES", devices)
+        found.append(trained(name, task, length, device))
     assert len(replays) > 4
-    assert_close(replayed, plain, atol=1e-3, rtol=1e-3)
+    assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 @on_gpu

@@ -25,7 +25,6 @@ def record(work: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGrap
     aside.wait_stream(ours)
     with torch.cuda.stream(aside):
         work()
-        ours.wait_stream(aside)
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, work()
@@ -33,6 +32,7 @@ def record(work: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGrap
             return None
         finally:
             graph.capture_end()
+            ours.wait_stream(aside)
 
 
 class Replays:
@@ -42,7 +42,8 @@ class Replays:
     """
 
     def __init__(self, work: Callable[..., None]) -> None:
-        self._work, self._pool = work, torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()  # which alone frees what earlier graphs held
+        self._work = work
         self._calls: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self._buffers: dict[int, Tensor] = {}
@@ -57,7 +58,8 @@ class Replays:
             graph.replay()
         elif self._calls[key] == _RECORD_AT_CALL and len(self._graphs) < _MOST_GRAPHS:
             inputs = [self._held(place, tensor) for place, tensor in enumerate(tensors)]
-            if recorded := record(partial(self._work, setting, *inputs), self._pool):
+            pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
+            if recorded := record(partial(self._work, setting, *inputs), pool):
                 self._graphs[key] = recorded[0], inputs
         else:
             self._work(setting, *tensors)

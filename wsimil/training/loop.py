@@ -20,6 +20,7 @@ from wsimil.training.goals import Examples
 from wsimil.training.optimizers import make_optimizer, set_learning_rate
 from wsimil.training.stopping import Stopping, class_weights
 
+RECORDED_DEVICES = ("cuda",)
 _SUBTYPE_TILE_DROPOUT = 0.5
 _BFLOAT16_TILES = 4096  # fewer do not repay casting the weights
 _RECORDED_TILES = 2**17  # more keep a GPU busy as they are
@@ -96,9 +97,8 @@ class _Learner:
         self._model, self._source, self._members, self._spec = model, source, examples.members, spec
         self._optimizer, self._labels = make_optimizer(model.parameters(), spec), torch.tensor(examples.labels)
         self._gradients = _Gradients(model, examples, spec, source.device)
-        self._replays = (
-            Replays(self._gradients) if source.device.type == "cuda" and model.aggregator.recordable else None
-        )
+        recorded = source.device.type in RECORDED_DEVICES and model.aggregator.recordable
+        self._replays = Replays(self._gradients) if recorded else None
         usual = 0 if model.aggregator.shape.has_normal else _SUBTYPE_TILE_DROPOUT
         self._dropout = usual if spec.tile_dropout is None else spec.tile_dropout
 

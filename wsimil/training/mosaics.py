@@ -25,7 +25,7 @@ class HardwareDecoder:
         self.lock, self._codec, self._device = threading.Lock(), codec, device
         engines = [codec.Backend(codec.BackendKind.HW_GPU_ONLY)]
         self._decoder = codec.Decoder(device.index, backends=engines, options=":fancy_upsampling=1")
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device, priority=-1)  # so never the one that a graph is recorded on
 
     def decode(self, streams: list[bytes], is_rgb: bool) -> Tensor | None:
         """[T, H, W, 3], ready for any stream. Asking for YCbCr leaves Aperio's RGB tiles rightly unconverted."""
