@@ -5,6 +5,7 @@
 Weights are random, which changes no timing. Slides are mosaics of a pool of crops.
 """
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -67,13 +68,13 @@ def plain_loop(network, file, device, most):
     return steady_rate(times, times[-1][0])
 
 
-def encoder_alone(args, weights, device):
-    """Tiles/s of wsimil's own form of the encoder, on tiles that are already on the device."""
+def encoder_alone(args, weights, device, job):
+    """Tiles/s of wsimil's own form of the encoder for a `job` of so many, on tiles that are already on the device."""
     runner = Runner(load_encoder(args.encoder, weights), device, fp8=args.fp8)
     side, times = runner.spec.input_px, []
     tiles = torch.randint(256, (runner.batch_size, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(device)
     while len(times) < 5 or times[-1][0] - times[1][0] < 5:
-        runner(tiles, 100_000).cpu()
+        runner(tiles, job).cpu()
         times.append((time.perf_counter(), len(tiles)))
     return steady_rate(times[1:], times[-1][0])
 
@@ -94,7 +95,9 @@ def main():
     options.add_argument("--slides", type=int, help="default: 6 on a GPU, 2 on a CPU; of biopsies, always 500")
     options.add_argument("--alone", action="store_true", help="compare with the encoder alone, and nothing slower")
     options.add_argument("--fp8", action="store_true")
+    options.add_argument("--cores", type=int, help="use only so many")
     args = options.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
     device = pick_device(args.device)
     grid, count, biopsy, compared = (128, 6, 14, 8192) if device.type == "cuda" else (16, 2, 2, 192)
     grid, count, network = (
@@ -103,7 +106,7 @@ def main():
         timm.create_model(args.encoder, num_classes=0).eval(),
     )
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"\n{args.encoder}, {hardware}, {cores()} cores, tiles/s")
+    print(f"\n{args.encoder}{' in FP8' * args.fp8}, {hardware}, {cores()} cores, tiles/s")
     header("Slides", "Tiles", "Start-up, s", "wsimil", "Encoder alone", "Plain loop", "LazySlide", "LazySlide, tuned")
     for name in args.scanners:
         with tempfile.TemporaryDirectory() as scratch:
@@ -115,7 +118,7 @@ def main():
             rate, startup, tiles = time_embed(
                 store=store, encoder=args.encoder, weights=weights, device=args.device, fp8=args.fp8
             )
-            others = [encoder_alone(args, weights, device), None, None, None]
+            others = [encoder_alone(args, weights, device, tiles), None, None, None]
             if not args.alone and name != "biopsies":
                 others[1] = plain_loop(network.to(device), first, device, compared)
                 peer = ("lazyslide", first.source.source, args.encoder, device, compared)

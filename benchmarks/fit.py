@@ -18,9 +18,8 @@ import wsimil
 from wsimil.models.aggregators.abmil import ABMIL
 from wsimil.models.aggregators.base import Bags, Shape
 from wsimil.models.device import pick_device
+from wsimil.specs import TrainSpec
 from wsimil.store.model_folder import Recipe
-
-EPOCHS = 4
 
 
 def plain_loop(folder, device):
@@ -43,14 +42,14 @@ def plain_loop(folder, device):
     return len(paths) / (time.perf_counter() - start)
 
 
-def time_fit(folder, device):
+def time_fit(folder, device, epochs, **settings):
     """Training bags/s after each fold's first epoch. The time includes validation, which the others leave out."""
     options = {"store": folder / "wsimil-store", "labels": folder / "labels.csv", "device": device}
     with stopwatch("epochs") as times:
-        model = wsimil.fit("abmil", folds=2, settings={"epochs": EPOCHS, "patience": 0}, **options)
-    ends = np.array([at for at, count in times if count]).reshape(2, EPOCHS)
+        model = wsimil.fit("abmil", folds=2, settings={"epochs": epochs, "patience": 0, **settings}, **options)
+    ends = np.array([at for at, count in times if count]).reshape(2, epochs)
     bags = sum(seen.roles.count("t") for seen in Recipe.load(model / "recipe.json").slides)
-    return float(bags * (EPOCHS - 1) / np.ptp(ends, axis=1).sum())
+    return float(bags * (epochs - 1) / np.ptp(ends, axis=1).sum())
 
 
 def main():
@@ -61,12 +60,15 @@ def main():
     args = options.parse_args()
     device = pick_device(args.device)
     with tempfile.TemporaryDirectory() as scratch:
-        make_bags(folder := Path(scratch), 216 if device.type == "cuda" else 80, args.tiles)
+        count, epochs = (216, 20) if device.type == "cuda" else (80, 4)
+        make_bags(folder := Path(scratch), count, args.tiles)
         wsimil.import_features(folder / "bags", store=folder / "wsimil-store")
-        rate = time_fit(folder, args.device)
         peers = [peer_rate(args.peers, "torchmil", folder / "bags", device, tuning) for tuning in ("default", "tuned")]
-        header("Bags/s: wsimil", "CLAM's loop", "torchmil", "torchmil, 16 bits")
-        row(rate, *(ratio(rate, other) for other in (plain_loop(folder, device), *peers)))
+        others = [plain_loop(folder, device), *peers]
+        header("Bags in a step", "wsimil, bags/s", "CLAM's loop", "torchmil", "torchmil, 16 bits")
+        for size in (TrainSpec().batch_size, 1):
+            rate = time_fit(folder, args.device, epochs, batch_size=size)
+            row(size, rate, *(ratio(rate, other) for other in others))
     with tempfile.TemporaryDirectory() as scratch:
         slides = 400 if args.whole else round(2 * args.cap * 2**30 / (2 * WIDTH * args.tiles))
         make_bags(Path(scratch), slides, args.tiles)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from harness import parser
 
+from wsimil.models.device import pick_device
+
 HERE = Path(__file__).parent
 RUNS = [
     "embed.py",
@@ -21,6 +23,11 @@ RUNS = [
     "selected.py",
     "fit.py --whole",
     "commands.py",
+]
+GPU_RUNS = [
+    "embed.py --scanners rgb20x --cores 4",
+    "embed.py --scanners rgb20x --slides 100",
+    "embed.py --encoder vit_large_patch16_224 --scanners rgb20x --alone --slides 2 --fp8",
 ]
 
 
@@ -36,7 +43,7 @@ def install_peers(folder):
 
 args = parser(__doc__).parse_args()
 peers = args.peers or install_peers(HERE.parent / ".peers")
-for run in RUNS:
+for run in RUNS + GPU_RUNS * (pick_device(args.device).type == "cuda"):
     script, *options = run.split()
     options += ["--device", args.device, "--peers", peers, *["--source", args.source] * bool(args.source)]
     subprocess.run([sys.executable, HERE / script, *options], check=True)
