@@ -23,6 +23,7 @@ from wsimil.slides.synthetic import Disc, Scanner, draw_section, write_slide
 from wsimil.steps.demo_study import as_geojson
 from wsimil.store.slide_file import SlideFile
 
+with_bfloat16 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bfloat16")
 WSIMIL = [sys.executable, "-m", "wsimil"]
 QUICK = {"epochs": 4}
 TINY_TBA = {"width": 32, "depth": 2, "heads": 2}

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from builders import damage_tile, make_encoder, make_slide, stored, versions
+from builders import damage_tile, make_encoder, make_slide, stored, versions, with_bfloat16
 from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms.functional import normalize, to_tensor
@@ -55,6 +55,26 @@ def test_the_default_encoder_matches_a_plain_float32_loop(device):
     assert all(lowest_cosine(network, file, 224) >= 0.999 for file in stored())
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [DEFAULT_ENCODER, "resnet18"])
+def test_tiles_of_glass_and_padding_keep_their_features_in_16_bits(name, device):
+    try:
+        encoder = load_encoder(name)
+    except UsageError as error:
+        pytest.skip(str(error))
+    tissue = torch.from_numpy(draw_section(112, 0.5, Disc(56, 56, 90), None, 0)).permute(2, 0, 1)
+    grain = torch.randint(2, (12, 1, 28, 28), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    tiles = (243 + grain.repeat_interleave(8, 2).repeat_interleave(8, 3)).repeat(1, 3, 1, 1)
+    tiles[[1, 5]] = 255
+    for row, width in ((3, 60), (4, 224), (7, 20), (8, 100), (10, 50)):
+        tiles[row, ..., :width] = tissue[..., :width]
+    fast = runner.Runner(encoder, torch.device(device))
+    found = torch.cat([fast(part.to(device)) for part in tiles.split([2, 10])])
+    assert F.cosine_similarity(found.cpu().float(), encoder(tiles)).min() >= 0.999
+    assert fast.precision == (runner.reduced_precision(fast.device) or torch.float32)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("batch_size", [1, 7, 64])
 def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size, encoder):
@@ -75,8 +95,8 @@ def test_every_resize_gives_pillows_pixels(resize, side):
     assert (resized != expected).mean() < 0.02
 
 
+@with_bfloat16
 def test_16_bits_are_given_up_when_they_change_the_features(encoder, monkeypatch):
-    monkeypatch.setattr(runner, "reduced_precision", lambda _: torch.bfloat16)
     wsimil.tile(make_slide("a.svs"))
     for least, precision in ((0.9, "bfloat16"), (1.1, "float32")):
         monkeypatch.setattr(runner, "MIN_COSINE", least)

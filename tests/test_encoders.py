@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import timm
 import torch
-from builders import make_slide, stored, write_table
+from builders import make_slide, stored, with_bfloat16, write_table
 from huggingface_hub import errors
 from safetensors.torch import save_file
 from torch.testing import assert_close
@@ -260,7 +260,7 @@ def test_a_transformers_checkpoint_loads_whole_or_not_at_all():
 
 
 @torch.no_grad()
-def test_dinov2_matches_transformers_own_output_in_32_and_16_bits(monkeypatch):
+def test_dinov2_matches_transformers_own_output_in_32_and_16_bits():
     library = pytest.importorskip("transformers")
     try:
         maker = library.AutoModel.from_pretrained("facebook/dinov2-small")
@@ -275,13 +275,12 @@ def test_dinov2_matches_transformers_own_output_in_32_and_16_bits(monkeypatch):
     method = encoder.method(TISSUE)
     assert len(method.notes["revision"]) == 40
     assert recorded_encoder(method, Path()).method(TISSUE) == method
-    monkeypatch.setattr(runner, "reduced_precision", lambda _: torch.bfloat16)
     fast = runner.Runner(encoder, CPU)
     assert torch.cosine_similarity(fast(images).float(), expected).min() >= 0.999
-    assert fast.precision == torch.bfloat16
+    assert fast.precision == (runner.reduced_precision(CPU) or torch.float32)
 
 
+@with_bfloat16
 def test_a_recipe_runs_in_16_bits(monkeypatch):
-    monkeypatch.setattr(runner, "reduced_precision", lambda _: torch.bfloat16)
     fast = runner.Runner(load_encoder("virchow", shrink(monkeypatch, "virchow")), CPU)
     assert (fast(tiles()).shape, fast.precision) == ((2, 96), torch.bfloat16)

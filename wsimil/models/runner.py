@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from wsimil.errors import UsageError, WsimilError
+from wsimil.models.bfloat16 import Mixed, is_blank
 from wsimil.models.device import reduced_precision
 from wsimil.models.encoder import Encoder
 from wsimil.models.fp8 import FP8, fp8_layers, has_fp8, to_fp8
@@ -37,8 +38,8 @@ class Runner:
         self.device, self.spec, self.on_gpu = device, encoder.spec, device.type == "cuda"
         self.batch_size = batch_size or _batch_size(device, encoder.spec.input_px)
         self.fp8 = fp8 and has_fp8(device) and bool(fp8_layers(encoder.network))
-        self.precision: torch.dtype | None = None  # settled by the first batch
-        self._encoder = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)
+        self.precision, self._unsettled = torch.float32, reduced_precision(device) is not None
+        self._encoder: Any = copy.deepcopy(encoder).eval().to(device).to(memory_format=torch.channels_last)
         self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
         self._recordings = Recordings(self.fp8)
 
@@ -63,8 +64,8 @@ class Runner:
     @torch.no_grad()
     def __call__(self, tiles: Tensor, to_come: int = 0) -> Tensor:
         """Features [N, D] in float16, on the device. `to_come` tiles are known to follow."""
-        if self.precision is None:
-            self._settle_precision(tiles[:_PROBE_TILES])
+        if self._unsettled and len(probes := tiles if self.on_gpu else tiles[~is_blank(tiles)]):
+            self._settle_precision(probes[:_PROBE_TILES])
         if not self.on_gpu:
             return self._fitting(partial(in_streams, self._encoder), tiles).half()
         full = len(tiles) == self.batch_size
@@ -86,25 +87,19 @@ class Runner:
             log.info("%s ran out of memory, so batches now have %d tiles", self.device, half)
         return torch.cat([self._fitting(work, part) for part in tiles.split(half)])
 
-    def _settle_precision(self, tiles: Tensor) -> None:
-        self.precision = torch.float32
-        if (reduced := reduced_precision(self.device)) is None:
-            return
-        candidate, expected = copy.deepcopy(self._encoder), self._encoder(tiles)
-        _reduce(candidate, reduced)
-        if self.on_gpu:
-            from wsimil.models.swin import streamline  # it needs timm, which a module import would load for all
-
-            streamline(candidate.network)
-        if self.fp8:
-            to_fp8(candidate.network)
+    def _settle_precision(self, probes: Tensor) -> None:
+        expected, self._unsettled = self._encoder(probes), False
         try:
-            cosine = F.cosine_similarity(candidate(tiles).float(), expected).min().item()
+            candidate = _reduced(self._encoder, self.on_gpu, self.fp8)
+            cosine = F.cosine_similarity(candidate(probes).float(), expected).min().item()
             problem = f"its features have cosine {cosine:.4f} to float32"
-        except RuntimeError as error:  # some networks have a layer that insists on one type
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AttributeError) as error:  # some networks insist on one type, or on their own layers
             cosine, problem = 0, str(error).partition("\n")[0]
         if cosine >= (MIN_FP8_COSINE if self.fp8 else MIN_COSINE):
-            self._encoder, self.precision = candidate, FP8 if self.fp8 else reduced
+            self._encoder = candidate
+            self.precision = FP8 if self.fp8 else torch.float16 if self.on_gpu else torch.bfloat16
         elif self.fp8:
             raise UsageError(f"this encoder does not bear 8 bits ({problem})", "embed without --fp8")
         else:
@@ -119,15 +114,16 @@ def _batch_size(device: torch.device, input_px: int) -> int:
     return max(1, round(usual * min(8, (224 / input_px) ** 2)))
 
 
-def _reduce(encoder: Encoder, dtype: torch.dtype) -> None:
-    """Give `encoder` 16-bit weights. bfloat16 cannot tell a pale tile's shades apart, so the stem is spared it."""
-    network = encoder.network
-    stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear))
-    stem = getattr(network, "patch_embed", stem)
-    original = copy.deepcopy(stem.state_dict())
-    network.to(dtype)
-    if dtype != torch.bfloat16:
-        encoder.input_dtype = dtype
-    else:
-        stem.float().load_state_dict(original)
-        stem.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, lambda part: part.to(dtype), output))
+def _reduced(encoder: Encoder, on_gpu: bool, fp8: bool) -> nn.Module:
+    """A copy of `encoder` that computes in 16 bits, or partly in 8."""
+    from wsimil.models.swin import streamline  # it needs timm, which a module import would load for all
+
+    if not on_gpu:
+        streamline((mixed := Mixed(encoder)).fast.network)
+        return mixed
+    halved = copy.deepcopy(encoder)
+    halved.input_dtype = torch.float16
+    streamline(halved.network.half())
+    if fp8:
+        to_fp8(halved.network)
+    return halved

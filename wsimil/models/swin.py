@@ -1,4 +1,4 @@
-"""Swin's shifted-window attention for inference, with fewer copies than timm's, which pays on a GPU."""
+"""Swin's shifted-window attention for inference, with fewer copies than timm's; and its softmax keeps more bits."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class _Block(nn.Module):
         self.bias = nn.Buffer(F.pad(bias, (0, -self.area % 8)))  # fused kernels want aligned rows
 
     def forward(self, grid: Tensor) -> Tensor:
-        tokens = grid.flatten(1, 2)
+        tokens = grid.flatten(1, 2).to(self.bias.dtype)
         qkv = self.qkv(self.norm1(tokens).index_select(1, self.order))
         query, key, value = qkv.view(-1, self.area, 3, self.heads, qkv.shape[-1] // 3 // self.heads).permute(
             2, 0, 3, 1, 4
