@@ -85,14 +85,24 @@ def test_batches_that_span_slides_give_each_tile_its_own_row(device, batch_size,
     assert np.linalg.matrix_rank(features("2")) > 3
 
 
-@pytest.mark.parametrize("resize", [resizing.resize, resizing.resize_in_float])
 @pytest.mark.parametrize("side", [128, 257, 486, 512])
-def test_every_resize_gives_pillows_pixels(resize, side):
+def test_a_cpu_resizes_as_pillow_does_within_rounding(side):
     tile = draw_section(side / 2, 0.5, Disc(side / 4, side / 4, side), None, 0)
     expected = np.asarray(Image.fromarray(tile).resize((224, 224), Image.Resampling.BICUBIC))
-    resized = resize(torch.from_numpy(tile).permute(2, 0, 1)[None], 224, "bicubic")[0].permute(1, 2, 0).numpy()
+    resized = resizing.resize(torch.from_numpy(tile).permute(2, 0, 1)[None], 224, "bicubic")[0].permute(1, 2, 0).numpy()
     assert np.abs(resized.astype(int) - expected).max() <= 2
     assert (resized != expected).mean() < 0.02
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("side", [64, 256, 257, 486, 512])
+@pytest.mark.parametrize("filter_name", ["bicubic", "bilinear"])
+def test_a_gpus_resize_gives_pillows_pixels_exactly(side, filter_name, device):
+    rng, resampling = np.random.default_rng(0), Image.Resampling[filter_name.upper()]
+    tiles = np.stack([rng.integers(*levels, (side, side, 3), np.uint8) for levels in ((0, 256), (243, 246))])
+    resized = resizing.resize_in_float(torch.from_numpy(tiles).permute(0, 3, 1, 2).to(device), 224, filter_name)
+    expected = [Image.fromarray(tile).resize((224, 224), resampling) for tile in tiles]
+    assert np.array_equal(resized.permute(0, 2, 3, 1).cpu(), np.stack(expected))
 
 
 @with_bfloat16

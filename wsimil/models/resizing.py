@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_ONE, _LOW = 2**22, 2**12
+
 
 def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:
     """Resize uint8 tiles [N, 3, S, S] as Pillow does, within rounding."""
@@ -17,16 +19,26 @@ def resize(tiles: Tensor, side: int, interpolation: str) -> Tensor:
 
 
 def resize_in_float(tiles: Tensor, side: int, interpolation: str) -> Tensor:
-    """For devices with no uint8 kernel. Pillow rounds between its two passes, and pale tiles' features notice."""
+    """Pillow's fixed-point arithmetic exactly, for devices with no uint8 kernel. Pale tiles' features notice ties."""
     weights = _resampling(tiles.shape[-1], side, interpolation, tiles.device)
-    across = (
-        (tiles.to(weights.dtype, memory_format=torch.contiguous_format) @ weights.T).add_(0.5).floor_().clamp_(0, 255)
-    )
-    return (weights @ across).add_(0.5).floor_().clamp_(0, 255).to(torch.uint8, memory_format=torch.channels_last)
+    for _ in range(2):
+        rows = tiles.to(torch.float16, memory_format=torch.contiguous_format).flatten(0, -2)
+        high, low = (_product(rows, part) for part in weights)
+        high += low.div_(_LOW, rounding_mode="floor")
+        rounded = high.add_(_ONE / _LOW / 2).div_(_ONE / _LOW, rounding_mode="floor").clamp_(0, 255)
+        tiles = rounded.unflatten(0, tiles.shape[:-1]).mT
+    return tiles.to(torch.uint8, memory_format=torch.channels_last)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
 
 
 @cache
 def _resampling(length: int, side: int, interpolation: str, device: torch.device) -> Tensor:
-    """The matrix [side, length] that resizes one axis, which a GPU applies several times faster than its filter."""
-    identity = torch.eye(length)[None, None]
-    return F.interpolate(identity, (side, length), mode=interpolation, antialias=True)[0, 0].to(device)
+    """The whole-number matrix that resizes one axis, as a high and a low part [2, length, side] that float16 holds."""
+    identity = torch.eye(length, dtype=torch.float64)[None, None]
+    exact = F.interpolate(identity, (length, side), mode=interpolation, antialias=True)[0, 0] * _ONE
+    whole = (exact + exact.sign() / 2).trunc()
+    high = (whole / _LOW).round()
+    return torch.stack([high, whole - high * _LOW]).to(device, torch.float16)
