@@ -135,11 +135,11 @@ def both_readers(path, decoder, side=100):
 def test_mosaics_give_the_same_squares(scanner, device):
     device = torch.device(device, 0)
     plain, reader = both_readers(make_slide("a.svs", scanner), mosaics.hardware_decoder(device))
-    assert np.abs(squares(reader, device).astype(int) - read_all(plain)).max() <= (2 if reader.decoder else 0)
+    assert np.array_equal(squares(reader, device), read_all(plain))
 
 
 class FakeDecoder(mosaics.HardwareDecoder):
-    """Decodes on the CPU, filling in damaged tiles as the real one does. It can get the colours wrong too."""
+    """Decodes on the CPU, filling in damaged tiles as the real one does. It can be a grey level out too."""
 
     def __init__(self, right):
         self.lock, self.right, self.calls = mosaics.threading.Lock(), right, 0
@@ -149,13 +149,13 @@ class FakeDecoder(mosaics.HardwareDecoder):
 
         self.calls += 1
         tiles = np.stack([cv2.imdecode(np.frombuffer(stream, np.uint8), cv2.IMREAD_COLOR_RGB) for stream in streams])
-        return torch.from_numpy(tiles if self.right else tiles[..., ::-1].copy())
+        return torch.from_numpy(tiles if self.right else tiles | 1)
 
 
 @pytest.mark.parametrize("right", [True, False])
 def test_a_decoder_must_prove_itself_on_each_slide(right):
     plain, reader = both_readers(make_slide("a.svs"), decoder := FakeDecoder(right))
-    assert np.abs(squares(reader).astype(int) - read_all(plain)).max() <= 2 and (decoder.calls > 1) == right
+    assert np.array_equal(squares(reader), read_all(plain)) and (decoder.calls > 1) == right
 
 
 def test_embedding_through_mosaics_gives_the_same_features_and_failures(encoder, monkeypatch):

@@ -13,7 +13,7 @@ from torch import Tensor
 from wsimil.progress import log
 from wsimil.slides.blocks import Block, Blocks
 from wsimil.slides.jpeg import JpegLevel
-from wsimil.slides.stored import ROUNDING, StoredLevel
+from wsimil.slides.stored import StoredLevel
 
 _END_OF_IMAGE = b"\xff\xd9"
 
@@ -56,7 +56,8 @@ def hardware_decoder(device: torch.device) -> HardwareDecoder | None:
 class MosaicReader:
     """Squares of `side` at `corners` [N, 2] of `level`. The chunks hold them in the sequence `order`.
 
-    `decoder` is used only if it gives this slide's own tiles as the CPU does, which in turn matches OpenSlide.
+    `decoder` is used only if it gives this slide's own tiles exactly as the CPU does, which in turn matches
+    OpenSlide. One grey level in a tenth of a pale tile's pixels takes Swin-T's features to cosine 0.98.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class MosaicReader:
                 samples = level.samples()[:2]
                 found = self.by_hardware(samples)
             expected = torch.from_numpy(np.stack([level.tile(index) for index in samples]))
-            if found is None or (found.cpu().int() - expected).abs().max() > ROUNDING:
+            if found is None or not found.cpu().equal(expected):
                 self.decoder = None
 
     def chunks(self, most: int) -> Iterator["Mosaic"]:
