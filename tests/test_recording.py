@@ -110,3 +110,13 @@ def test_work_with_no_room_for_its_graph_is_still_done_once_a_call():
     for number in range(6):
         replays(2, torch.full((3,), number, device="cuda"))
     assert total.tolist() == [30] * 3
+
+
+@on_gpu
+def test_a_graph_outlives_another():
+    rows = torch.randn(65536, 256, device="cuda", dtype=torch.bfloat16)
+    (graph, product), other = (recording.record(lambda: rows.T @ rows) for _ in range(2))
+    del other
+    torch.cuda.empty_cache()
+    graph.replay()
+    assert_close(product, rows.T @ rows)

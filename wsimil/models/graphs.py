@@ -22,10 +22,8 @@ class _Recorded:
 
     def __init__(self, network: Network, example: Tensor) -> None:
         self._input = example.clone()
-        recorded = record(lambda: network(self._input))
-        torch.cuda.empty_cache()
-        if recorded is None:
-            raise torch.OutOfMemoryError("there is no room")
+        if (recorded := record(lambda: network(self._input))) is None:
+            raise RuntimeError("its capture failed")
         self._graph, self._output = recorded
 
     def __call__(self, tiles: Tensor) -> Tensor:

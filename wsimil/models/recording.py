@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from wsimil.progress import log
+
 T = TypeVar("T")
 
 _RECORD_AT_CALL = 3
@@ -20,18 +22,21 @@ def _stream(device: int) -> torch.cuda.Stream:
 
 
 def record(work: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T] | None:
-    """Do `work` once, and give a graph that repeats it and the output that it fills, if there is room for one."""
+    """Do `work` once, and give a graph that repeats it and the output that it fills, if one can be made."""
     graph, ours, aside = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), _stream(torch.cuda.current_device())
     aside.wait_stream(ours)
     with torch.cuda.stream(aside):
         work()
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        # Each graph needs a cuBLAS workspace in its own pool: destroying any graph frees the stream's (pytorch#193402).
+        torch._C._cuda_clearCublasWorkspaces()
         try:
-            return graph, work()
-        except torch.OutOfMemoryError:
+            with torch.cuda.graph(graph, pool, aside, capture_error_mode="thread_local"):
+                return graph, work()
+        except RuntimeError as error:
+            log.debug("No CUDA graph was recorded (%s)", error)
             return None
         finally:
-            graph.capture_end()
+            torch._C._cuda_clearCublasWorkspaces()
             ours.wait_stream(aside)
 
 
@@ -42,7 +47,6 @@ class Replays:
     """
 
     def __init__(self, work: Callable[..., None]) -> None:
-        torch.cuda.empty_cache()  # which alone frees what earlier graphs held
         self._work = work
         self._calls: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}

@@ -69,7 +69,7 @@ class MosaicReader:
         self.order, self.sources = self._blocks.order, self._blocks.sources
         if self.decoder:
             with self.decoder.lock:
-                samples = level.samples()[:2]
+                samples = level.samples()[:2]  # the most detailed
                 found = self.by_hardware(samples)
             expected = torch.from_numpy(np.stack([level.tile(index) for index in samples]))
             if found is None or not found.cpu().equal(expected):
