@@ -114,6 +114,17 @@ def test_16_bits_are_given_up_when_they_change_the_features(encoder, monkeypatch
         assert stored(slide="a").latest("embeddings").details["precision"] == precision
 
 
+@with_bfloat16
+@pytest.mark.parametrize(("token", "precision"), [(0, torch.bfloat16), (1, torch.bfloat16), (7, torch.float32)])
+def test_an_outsized_patch_token_rules_out_bfloat16_but_a_class_token_or_register_does_not(token, precision):
+    encoder = load_encoder("test_vit", pretrained=False)
+    encoder.network = timm.create_model("test_vit", num_classes=0, reg_tokens=1).eval()
+    encoder.network.pos_embed.data[0, token, 0] = 1e4
+    fast = runner.Runner(encoder, torch.device("cpu"))
+    fast(torch.randint(256, (2, 3, 160, 160), dtype=torch.uint8))
+    assert fast.precision == precision
+
+
 def test_weights_enter_the_key_by_content_and_not_by_name(encoder):
     wsimil.tile(make_slide("a.svs"))
     wsimil.embed(encoder=encoder)

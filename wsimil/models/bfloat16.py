@@ -1,6 +1,7 @@
 """An encoder for a CPU that multiplies in bfloat16, whose 8 bits cannot tell the shades of glass apart."""
 
 import copy
+from contextlib import ExitStack
 from functools import lru_cache, partial
 
 import torch
@@ -12,6 +13,7 @@ from wsimil.models.encoder import Encoder
 _PATCH_PX = 16
 _FLAT_VARIANCE = 4.0  # of a patch's grey levels
 _BLANK_SHARE = 0.8  # of a tile's patches
+_OUTSIZED_NORM = 20  # times a tile's median: DINOv2-L reaches 28, and Swin-T 10
 _USUAL_ROWS = 784  # only a hint for the layout of the weights
 
 
@@ -20,6 +22,26 @@ def is_blank(tiles: Tensor) -> Tensor:
     green = tiles[:, 1:2].float()
     variances = F.avg_pool2d(green.square(), _PATCH_PX) - F.avg_pool2d(green, _PATCH_PX).square()
     return (variances < _FLAT_VARIANCE).float().mean((1, 2, 3)) >= _BLANK_SHARE
+
+
+def singles_out_patches(encoder: Encoder, tiles: Tensor) -> bool:
+    """Whether a few patch tokens grow huge, as in large transformers that have no registers.
+
+    Which patches do is often a near tie. Rounding tips it in about one tile in a hundred, which a probe would miss.
+    """
+    prefix, ratios = getattr(encoder.network, "num_prefix_tokens", 1), [0.0]
+
+    def measure(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs[0].dim() == 3 and inputs[0].shape[1] > prefix:
+            norms = inputs[0][:, prefix:].norm(dim=2)
+            ratios.append((norms.amax(1) / norms.median(1).values).max().item())
+
+    with ExitStack() as hooks:
+        for layer in encoder.modules():
+            if isinstance(layer, nn.LayerNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(measure))
+        encoder(tiles)
+    return max(ratios) >= _OUTSIZED_NORM
 
 
 class _Packed(nn.Module):

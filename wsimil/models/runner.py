@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsimil.errors import UsageError, WsimilError
-from wsimil.models.bfloat16 import Mixed, is_blank
+from wsimil.models.bfloat16 import Mixed, is_blank, singles_out_patches
 from wsimil.models.device import reduced_precision
 from wsimil.models.encoder import Encoder
 from wsimil.models.fp8 import FP8, fp8_layers, has_fp8, to_fp8
@@ -89,6 +89,9 @@ class Runner:
 
     def _settle_precision(self, probes: Tensor) -> None:
         expected, self._unsettled = self._encoder(probes), False
+        if not self.on_gpu and singles_out_patches(self._encoder, probes[:1]):
+            log.info("Using float32: in bfloat16, this encoder's features would stray on a few tiles")
+            return
         try:
             candidate = _reduced(self._encoder, self.on_gpu, self.fp8)
             cosine = F.cosine_similarity(candidate(probes).float(), expected).min().item()
