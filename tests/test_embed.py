@@ -115,14 +115,23 @@ def test_16_bits_are_given_up_when_they_change_the_features(encoder, monkeypatch
 
 
 @with_bfloat16
+@pytest.mark.parametrize("norm", ["layernorm", "rmsnorm"])
 @pytest.mark.parametrize(("token", "precision"), [(0, torch.bfloat16), (1, torch.bfloat16), (7, torch.float32)])
-def test_an_outsized_patch_token_rules_out_bfloat16_but_a_class_token_or_register_does_not(token, precision):
+def test_an_outsized_patch_token_rules_out_bfloat16_but_a_class_token_or_register_does_not(token, precision, norm):
     encoder = load_encoder("test_vit", pretrained=False)
-    encoder.network = timm.create_model("test_vit", num_classes=0, reg_tokens=1).eval()
-    encoder.network.pos_embed.data[0, token, 0] = 1e4
+    encoder.network = torch.nn.Sequential(timm.create_model("test_vit", num_classes=0, reg_tokens=1, norm_layer=norm))
+    encoder.network[0].pos_embed.data[0, token, 0] = 1e4
     fast = runner.Runner(encoder, torch.device("cpu"))
     fast(torch.randint(256, (2, 3, 160, 160), dtype=torch.uint8))
     assert fast.precision == precision
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_network_gives_its_own_features(encoder):
+    plain, scripted = load_encoder(encoder), load_encoder(encoder)
+    tiles = torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8)
+    scripted.network = torch.jit.trace(scripted.network.requires_grad_(False), tiles.float())
+    assert F.cosine_similarity(runner.Runner(scripted, torch.device("cpu"))(tiles).float(), plain(tiles)).min() >= 0.999
 
 
 def test_weights_enter_the_key_by_content_and_not_by_name(encoder):

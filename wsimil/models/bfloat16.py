@@ -1,6 +1,7 @@
 """An encoder for a CPU that multiplies in bfloat16, whose 8 bits cannot tell the shades of glass apart."""
 
 import copy
+import re
 from contextlib import ExitStack
 from functools import lru_cache, partial
 
@@ -13,7 +14,7 @@ from wsimil.models.encoder import Encoder
 _PATCH_PX = 16
 _FLAT_VARIANCE = 4.0  # of a patch's grey levels
 _BLANK_SHARE = 0.8  # of a tile's patches
-_OUTSIZED_NORM = 20  # times a tile's median: DINOv2-L reaches 28, and Swin-T 10
+_OUTSIZED_NORM = 20  # times a tile's median: DINOv2-L has 28 or more, and Swin-T 10 at most
 _USUAL_ROWS = 784  # only a hint for the layout of the weights
 
 
@@ -29,16 +30,16 @@ def singles_out_patches(encoder: Encoder, tiles: Tensor) -> bool:
 
     Which patches do is often a near tie. Rounding tips it in about one tile in a hundred, which a probe would miss.
     """
-    prefix, ratios = getattr(encoder.network, "num_prefix_tokens", 1), [0.0]
+    prefix, ratios = max(getattr(part, "num_prefix_tokens", 1) for part in encoder.modules()), [0.0]
 
     def measure(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if inputs[0].dim() == 3 and inputs[0].shape[1] > prefix:
+        if inputs and inputs[0].dim() == 3 and inputs[0].shape[1] > prefix:
             norms = inputs[0][:, prefix:].norm(dim=2)
             ratios.append((norms.amax(1) / norms.median(1).values).max().item())
 
     with ExitStack() as hooks:
         for layer in encoder.modules():
-            if isinstance(layer, nn.LayerNorm):
+            if re.search("(?i)(layer|rms)norm", type(layer).__name__):  # each library has its own
                 hooks.enter_context(layer.register_forward_pre_hook(measure))
         encoder(tiles)
     return max(ratios) >= _OUTSIZED_NORM

@@ -98,7 +98,7 @@ class Runner:
             problem = f"its features have cosine {cosine:.4f} to float32"
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, AttributeError) as error:  # some networks insist on one type, or on their own layers
+        except (RuntimeError, AttributeError, StopIteration) as error:  # some insist on one type, or their own layers
             cosine, problem = 0, str(error).partition("\n")[0]
         if cosine >= (MIN_FP8_COSINE if self.fp8 else MIN_COSINE):
             self._encoder = candidate
