@@ -69,8 +69,10 @@ class Mixed(nn.Module):
         self._exact = lru_cache(8)(partial(_from_bytes, exact))  # the padding round structures is always the same
         self.fast = copy.deepcopy(exact, {id(weight): weight for weight in exact.parameters()})
         network = self.fast.network
-        stem = next(module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear))
-        stem = getattr(network, "patch_embed", stem)
+        layers = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+        if not layers:
+            raise RuntimeError("it has no plain linear or convolutional layer")
+        stem = getattr(network, "patch_embed", layers[0])
         stem.forward = torch.autocast("cpu", enabled=False)(stem.forward)  # type: ignore[method-assign]
         if isinstance(stem, nn.Conv2d):  # what follows works on the largest maps
             stem.register_forward_hook(lambda _, __, output: output.bfloat16())

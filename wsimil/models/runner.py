@@ -28,8 +28,8 @@ _GPU_BYTES_PER_TILE = 64 * 2**20
 class Runner:
     """Encodes batches with a private copy of `encoder`.
 
-    16-bit weights are kept only if the first tiles stay at cosine 0.999 to float32. `fp8` is followed where the
-    encoder and the device allow it, and must stay at 0.99.
+    16-bit weights are kept only if the first tiles stay at cosine 0.999 to float32 and, on a CPU, no patch token grows
+    huge. `fp8` is followed where the encoder and the device allow it, and must stay at 0.99.
     """
 
     def __init__(
@@ -88,17 +88,18 @@ class Runner:
         return torch.cat([self._fitting(work, part) for part in tiles.split(half)])
 
     def _settle_precision(self, probes: Tensor) -> None:
-        expected, self._unsettled = self._encoder(probes), False
         if not self.on_gpu and singles_out_patches(self._encoder, probes[:1]):
             log.info("Using float32: in bfloat16, this encoder's features would stray on a few tiles")
+            self._unsettled = False
             return
+        expected, self._unsettled = self._encoder(probes), False
         try:
             candidate = _reduced(self._encoder, self.on_gpu, self.fp8)
             cosine = F.cosine_similarity(candidate(probes).float(), expected).min().item()
             problem = f"its features have cosine {cosine:.4f} to float32"
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, AttributeError, StopIteration) as error:  # some insist on one type, or their own layers
+        except (RuntimeError, AttributeError) as error:  # some networks insist on one type, or on their own layers
             cosine, problem = 0, str(error).partition("\n")[0]
         if cosine >= (MIN_FP8_COSINE if self.fp8 else MIN_COSINE):
             self._encoder = candidate
