@@ -44,7 +44,17 @@ class Method:
 
     @property
     def of_structures(self) -> bool:
-        return self.root.kind == "regions" and self.root not in (TISSUE, MASKED)
+        return self.root.kind == "regions" and not self.of_tissue
+
+    @property
+    def of_tissue(self) -> bool:
+        """Whether it starts from a slide's tissue, be that detected (by any version) or supplied as a mask."""
+        return self.root.kind == "regions" and self.root.settings in (TISSUE.settings, MASKED.settings)
+
+    @property
+    def detector(self) -> int:
+        """The version of tissue detection behind it. For masks, that is the one that stands in for a missing mask."""
+        return self.root.notes.get("detector", self.root.version)
 
     @property
     def weights_name(self) -> str:
@@ -65,7 +75,8 @@ def unique(methods: Iterable[Method]) -> list[Method]:
     return list({method.id: method for method in methods}.values())
 
 
-TISSUE = Method("regions", 1, {"method": "tissue"})
-MASKED = Method("regions", 1, {"method": "masks"})  # tissue that the user supplied
+TISSUE = Method("regions", 2, {"method": "tissue"})
+MASKED = Method("regions", 1, {"method": "masks"}, notes={"detector": TISSUE.version})  # tissue that the user supplied
 DRAWN = Method("regions", 1, {"method": "annotations"})
-WHOLE_SLIDE = Method("tiles", 1, {"whole_slide": True, "size_px": 1024}, TISSUE)  # the thumbnail classifier's one tile
+# The thumbnail classifier's one tile. No detection shapes it, so its key stays the same when the detector changes.
+WHOLE_SLIDE = Method("tiles", 1, {"whole_slide": True, "size_px": 1024}, replace(TISSUE, version=1))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from wsimil.slides.masks import Pixels, closed, enlarged, opened, shrunk, window
+from wsimil.slides.tissue.morphology import Pixels, closed, enlarged, opened, shrunk, window
 
 WORKING_MPP = 16
 SPECK_UM = 48

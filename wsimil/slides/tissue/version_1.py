@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
-from wsimil.slides.ink import ink_mask
-from wsimil.slides.masks import Pixels, above, closed, filled, opened, shrunk
+from wsimil.slides.tissue.morphology import Pixels, above, closed, filled, opened, shrunk
+from wsimil.slides.tissue.version_1_ink import ink_mask
 
 # Levels are of 255.
 STAIN_LEVELS = (6, 8)  # the range of Otsu's threshold on quiet glass
