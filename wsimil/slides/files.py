@@ -8,13 +8,14 @@ from wsimil.progress import log
 from wsimil.slides.dicom import series_files, series_of
 from wsimil.slides.names import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 from wsimil.slides.opening import is_picture
-from wsimil.slides.parts import mrxs_file
+from wsimil.slides.parts import slide_of_folder
 
 
 def find_slides(paths: Iterable[Path]) -> Iterator[Path]:
     """Files as they are named, and the slides anywhere under folders.
 
-    A DICOM series comes once, as its first file, whichever of them are named. An MRXS folder comes as its file.
+    A DICOM series comes once, as its first file, whichever of them are named. An MRXS or VSI folder comes as its
+    file, and a Zarr folder as itself.
     """
     series: set[tuple[Path, bytes]] = set()
     for path in (slide for named in paths for slide in _slides_at(named)):
@@ -55,7 +56,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
         return
     visited.add(real)
     try:
-        if slide := mrxs_file(folder):
+        if slide := slide_of_folder(folder):
             yield slide
             return
         paths = sorted(folder.iterdir())

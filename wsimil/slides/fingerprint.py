@@ -7,22 +7,33 @@ from pathlib import Path
 import xxhash
 
 from wsimil.slides.dicom import series_of
-from wsimil.slides.parts import parts
+from wsimil.slides.parts import is_hamamatsu_index, parts
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 2**16
+_CORRECTED = "+"
 
 
 def fingerprint(path: Path, known: str | None = None) -> str:
     """Hash each file's length and 64 evenly spread blocks, which for a file of up to 4 MiB is all of it.
 
-    A DICOM series was once hashed by one file alone. It keeps such a `known` fingerprint while that file fits it.
+    A `known` fingerprint of the same files is kept, with its corrections. So is one of a DICOM series or a VMS slide
+    that was hashed by one file alone, while that file fits it.
     """
-    if not series_of(path):
-        return _sampled(parts(path))
-    if known and known == _sampled([path]):
+    is_series = bool(series_of(path))
+    known_files = known and known.partition(_CORRECTED)[0]
+    if known and (is_series or is_hamamatsu_index(path)) and known_files == _sampled([path]):
         return known
-    return xxhash.xxh3_128_hexdigest(" ".join(sorted(_sampled([part]) for part in parts(path))).encode())
+    if is_series:
+        files = xxhash.xxh3_128_hexdigest(" ".join(sorted(_sampled([part]) for part in parts(path))).encode())
+    else:
+        files = _sampled(parts(path))
+    return known if known and known_files == files else files
+
+
+def with_corrections(known: str, corrections: Iterable[str]) -> str:
+    """The fingerprint of the same files read with `corrections`, whose pixels are other than those read without."""
+    return _CORRECTED.join([known.partition(_CORRECTED)[0], *corrections])
 
 
 def stamp(path: Path) -> tuple[int, int]:

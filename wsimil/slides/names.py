@@ -4,8 +4,9 @@ import re
 import unicodedata
 
 SLIDE_SUFFIXES = (
-    ".ome.tiff", ".ome.tif", ".avs", ".bif", ".czi", ".dcm", ".mrxs", ".ndpi",
-    ".scn", ".svs", ".svslide", ".tif", ".tiff", ".vms", ".vmu",
+    ".ome.btf", ".ome.tf2", ".ome.tf8", ".ome.tiff", ".ome.tif", ".ome.zarr", ".avs", ".bif", ".btf", ".czi", ".dcm",
+    ".isyntax", ".mrxs", ".ndpi", ".qptiff", ".scn", ".svs", ".svslide", ".tf2", ".tf8", ".tif", ".tiff", ".vms",
+    ".vmu", ".vsi", ".zarr",
 )  # fmt: skip
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png")
 FEATURE_SUFFIXES = (".h5", ".npy", ".pt")

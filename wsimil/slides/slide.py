@@ -30,6 +30,7 @@ class Slide:
         self.downsamples: tuple[float, ...] = self._handle.level_downsamples
         self.width, self.height = self.sizes[0]
         self.background = tuple(bytes.fromhex(self.properties.get("openslide.background-color", "FFFFFF")))
+        self.corrections: tuple[str, ...] = ()
         self.scenes = self._handle.scenes if isinstance(self._handle, Tiff) else 1  # only the largest is read
 
     def __enter__(self) -> Self:
