@@ -14,7 +14,7 @@ from wsimil.slides.slide import Slide
 from wsimil.store.slide_file import Result, SlideFile
 
 UNLABELLED = -1
-_WITHOUT_BOUNDS = (".svs", ".ndpi", *IMAGE_SUFFIXES)
+_WITHOUT_BOUNDS = (".svs", ".ndpi", ".tif", ".tiff", *IMAGE_SUFFIXES)
 
 
 def slide_origin(path: Path | None) -> tuple[int, int]:

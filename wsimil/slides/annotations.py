@@ -1,8 +1,8 @@
 """Outlines that people drew on slides: finding and reading their files, and measuring tiles against them."""
 
+import json
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -13,9 +13,9 @@ from shapely.errors import GEOSException
 
 from wsimil.errors import TableError, some
 from wsimil.slides.annotation_xml import parse_xml
-from wsimil.slides.geojson import parse_geojson
+from wsimil.slides.geojson import is_of_another_tool, parse_geojson
 from wsimil.slides.names import slide_id
-from wsimil.slides.outlines import Annotation, moved, united
+from wsimil.slides.outlines import Annotation, united
 
 __all__ = ["Annotation", "coverage", "find_annotations", "is_lesion", "lesion_shape", "read_annotations"]
 
@@ -36,13 +36,17 @@ def is_qupath(path: Path) -> bool:
     return PARSERS.get(path.suffix.lower()) is parse_geojson
 
 
+def counts_from_bounds(path: Path) -> bool:
+    """Whether a file that `read_annotations` has read is measured from the slide's `qupath_origin`."""
+    return is_qupath(path) and not is_of_another_tool(json.loads(path.read_bytes()))
+
+
 def read_annotations(path: Path, origin: tuple[int, int] = (0, 0)) -> list[Annotation]:
     """The areas in a QuPath GeoJSON, ASAP XML or Aperio XML file, in its order. Points and lines are skipped.
 
-    `origin` is the slide's `qupath_origin`, by which GeoJSON, and no other format, is moved to level-0 pixels.
+    `origin` is the slide's `qupath_origin`, by which QuPath's GeoJSON, and nothing else, is moved to level-0 pixels.
     """
-    parse = PARSERS.get(path.suffix.lower())
-    if parse is None:
+    if path.suffix.lower() not in PARSERS:
         raise TableError(f"{path.name} is not an annotation file", fix=f"give one ending in {some(PARSERS)}")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -50,8 +54,9 @@ def read_annotations(path: Path, origin: tuple[int, int] = (0, 0)) -> list[Annot
                 f"{path.name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for annotations",
                 fix="export the outlines alone, without cells or measurements",
             )
-        found = [annotation for annotation in parse(path.read_bytes()) if not annotation.shape.is_empty]
-        return [replace(each, shape=moved(each.shape, origin)) for each in found] if is_qupath(path) else found
+        content = path.read_bytes()
+        found = parse_geojson(content, origin) if is_qupath(path) else parse_xml(content)
+        return [annotation for annotation in found if not annotation.shape.is_empty]
     except OSError as error:
         raise TableError(f"{path} cannot be read: {error.strerror}", fix="check its path and permissions") from error
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, ParseError, GEOSException) as error:

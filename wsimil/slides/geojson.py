@@ -1,23 +1,50 @@
-"""Read GeoJSON as QuPath writes it."""
+"""Read GeoJSON as QuPath and other tools write it, and tell where on a slide it is measured from."""
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import shapely
 
-from wsimil.slides.outlines import Annotation, enclosed, united
+from wsimil.slides.outlines import Annotation, enclosed, moved, united
 
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
+_QUPATH_PROPERTIES = {"objectType", "object_type", "isLocked", "classification", "classifications", "measurements"}
+_ANY_TOOLS_PROPERTIES = {"name", "color"}
+_UNCROPPED_VENDORS = ("generic-tiff", "argos")  # QuPath's OpenSlide, 4.0.0, finds no bounds in these
 
 
-def parse_geojson(content: bytes) -> Iterator[Annotation]:
-    """The objects of a collection, list, single feature or bare geometry. Raises ValueError on anything else."""
-    return _annotations(json.loads(content))
+def parse_geojson(content: bytes, origin: tuple[int, int] = (0, 0)) -> Iterator[Annotation]:
+    """The objects of a collection, list, single feature or bare geometry. Raises ValueError on anything else.
+
+    They are moved by `origin`, unless the file is another tool's than QuPath's.
+    """
+    root = json.loads(content)
+    shift = (0, 0) if is_of_another_tool(root) else origin
+    return (replace(each, shape=moved(each.shape, shift)) for each in _annotations(root))
+
+
+def is_of_another_tool(root: Any) -> bool:
+    """Whether parsed GeoJSON has none of QuPath's properties, and something that QuPath never writes.
+
+    TRIDENT's has a `tissue_id`, and all that geopandas writes has a `name` or a `crs` beside its features.
+    """
+    is_collection = isinstance(root, dict) and isinstance(root.get("features"), list)
+    features = root["features"] if is_collection else root if isinstance(root, list) else [root]
+    names: set[str] = set()
+    for feature in features:
+        if isinstance(feature, dict) and isinstance(feature.get("properties"), dict):
+            names.update(feature["properties"])
+    if names & _QUPATH_PROPERTIES:
+        return False
+    return bool(names - _ANY_TOOLS_PROPERTIES) or (is_collection and ("crs" in root or "name" in root))
 
 
 def qupath_origin(properties: Mapping[str, str]) -> tuple[int, int]:
     """The level-0 point that QuPath calls (0, 0): it crops a slide with these OpenSlide `properties` to its bounds."""
+    if properties.get("openslide.vendor") in _UNCROPPED_VENDORS:
+        return 0, 0
     try:
         x, y, _, _ = (int(properties[f"openslide.bounds-{name}"]) for name in ("x", "y", "width", "height"))
     except (KeyError, ValueError):
