@@ -253,4 +253,5 @@ def test_doctor_judges_the_file_system(doctor, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10**6))
     monkeypatch.setattr(fcntl, "flock", no_locks)
     code, rows = doctor()
-    assert (code, [check for check, row in rows.items() if row["status"] == "failed"]) == (1, ["free space", "locks"])
+    assert (code, [check for check, row in rows.items() if row["status"] == "failed"]) == (1, ["free space"])
+    assert "lease files" in rows["locks"]["found"]

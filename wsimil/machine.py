@@ -1,11 +1,21 @@
 """What this process may really use, which under a scheduler or in a container is less than the machine has."""
 
+import errno
 import math
+import mmap
 import os
-import resource
+import re
+import threading
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_ASSUMED_MEMORY_BYTES = 8 * 2**30  # on Windows, which has no sysconf
+_SEEKING = threading.Lock()
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|not enough memory|insufficient memory|cannot allocate memory|can't allocate|bad_alloc"
+    r"|can't start new thread|failed to map segment",
+    re.IGNORECASE,
+)
 
 
 def cores() -> int:
@@ -14,7 +24,12 @@ def cores() -> int:
 
 
 def memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_DATA)[0]]
+    try:
+        import resource
+
+        limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, resource.getrlimit(resource.RLIMIT_DATA)[0]]
+    except (ImportError, AttributeError):
+        return _ASSUMED_MEMORY_BYTES
     limits += [limit for (limit,) in _limits("memory.max") + _limits("memory.limit_in_bytes", "memory")]
     return min(limit for limit in limits if limit > 0)
 
@@ -22,7 +37,28 @@ def memory_bytes() -> int:
 def spare_bytes() -> int:
     """`memory_bytes`, less this process's heap so far, of which PyTorch alone takes much."""
     usage = Path("/proc/self/statm")
-    return memory_bytes() - (int(usage.read_text().split()[5]) * resource.getpagesize() if usage.exists() else 0)
+    return memory_bytes() - (int(usage.read_text().split()[5]) * mmap.PAGESIZE if usage.exists() else 0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch, OpenCV, threads and the loader of libraries each say so in words of their own."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def open_for_reading(path: Path) -> int:
+    """A descriptor for `read_at`. Windows would otherwise translate line ends."""
+    return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+
+
+def read_at(descriptor: int, length: int, offset: int) -> bytes:
+    """Up to `length` bytes from `offset`, from any number of threads."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, length, offset)
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, length)
 
 
 def _limits(name: str, controller: str = "") -> list[list[int]]:

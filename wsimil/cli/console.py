@@ -1,5 +1,6 @@
 """Stdout is data and stderr is for people: Rich on a terminal, and plain lines anywhere else."""
 
+import codecs
 import json
 import logging
 import os
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 Format = Literal["csv", "jsonl"]
 
 _LOG_EVERY_S = 30
+_STDIN_BYTES = 2**16
 _TERMINAL_ROWS = 5000  # Rich takes about a second to lay out this many
 
 
@@ -88,16 +90,18 @@ class _Bar(_Log):
             _bars().stop()
 
 
+def open_streams() -> None:
+    """Point closed standard streams at the null device, before some file that is opened takes their number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, errors="backslashreplace"))  # noqa: SIM115
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+
+
 def show_progress() -> None:
     progress.log.handlers, progress.log.propagate = [_Lines()], False
     progress.log.setLevel(logging.INFO)
     progress.new_meter = _Bar if sys.stderr.isatty() else _Log
-
-
-class _ClosedPipe(SystemExit):
-    def __init__(self) -> None:
-        super().__init__(141)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
 
 
 @contextmanager
@@ -105,8 +109,13 @@ def _stdout() -> Iterator[None]:
     try:
         yield
         sys.stdout.flush()
-    except BrokenPipeError:
-        raise _ClosedPipe from None
+    except OSError as error:
+        if error.filename:  # rows are made while they are printed, and some file of theirs is at fault
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        if isinstance(error, BrokenPipeError):
+            raise SystemExit(141) from None
+        raise
 
 
 def print_path(path: Path) -> None:
@@ -126,15 +135,37 @@ def print_once(path: Path) -> None:
 
 
 def read_paths(arguments: list[Path] | None) -> Iterable[Path] | None:
-    """The arguments, with `-` standing for the lines of stdin as they arrive."""
+    """The arguments, with `-` standing for the paths on stdin as they arrive."""
     if not arguments or Path("-") not in arguments:
         return arguments or None
+    return (path for argument in arguments for path in (_stdin_paths() if argument == Path("-") else [argument]))
 
-    def lines() -> Iterator[Path]:
-        with open(0, "rb", buffering=0, closefd=False) as stream:  # a buffer's lock would hang the exit
-            yield from (Path(os.fsdecode(line.rstrip(b"\r\n"))) for line in stream if line.strip())
 
-    return (path for argument in arguments for path in (lines() if argument == Path("-") else [argument]))
+def _stdin_paths() -> Iterator[Path]:
+    """One path a line, or each ended by a NUL, as `find -print0` writes them."""
+    separator = "\n"
+    rest = ""
+    for text in _stdin_text():
+        if "\0" in text:
+            separator = "\0"
+        *names, rest = (rest + text).split(separator)
+        yield from (Path(name.rstrip("\r")) for name in names if name.strip())
+    if rest.strip():
+        yield Path(rest.rstrip("\r\n"))
+
+
+def _stdin_text() -> Iterator[str]:
+    """What has arrived, piece by piece. A list that Windows wrote can start with a byte-order mark."""
+    piece = os.read(0, _STDIN_BYTES)  # and not through a buffer, whose lock would hang the exit
+    if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        decoder = codecs.getincrementaldecoder("utf-16")("replace")
+    else:
+        decoder = codecs.getincrementaldecoder(sys.getfilesystemencoding())("surrogateescape")
+        piece = piece.removeprefix(codecs.BOM_UTF8)
+    while piece:
+        yield decoder.decode(piece)
+        piece = os.read(0, _STDIN_BYTES)
+    yield decoder.decode(b"", final=True)
 
 
 class RowPrinter:

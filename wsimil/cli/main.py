@@ -10,8 +10,9 @@ from types import FrameType
 import typer
 
 from wsimil.cli import demo, pictures, results, slides, structures, study, training, upkeep
-from wsimil.cli.console import show_progress
+from wsimil.cli.console import open_streams, show_progress
 from wsimil.errors import WsimilError
+from wsimil.machine import is_out_of_memory
 from wsimil.progress import log
 
 app = typer.Typer(
@@ -60,17 +61,19 @@ def _terminate(number: int, _: FrameType | None) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     atexit.register(gc.freeze)  # collecting PyTorch's objects on the way out would take half a second
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    open_streams()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         app()
     except WsimilError as error:
         log.error("%s", error)
         sys.exit(error.exit_code)
-    except OSError as error:
-        log.error(
-            "%s: %s; check the path, its permissions and the free space",
-            error.filename or "output",
-            error.strerror or error,
-        )
+    except Exception as error:
+        if is_out_of_memory(error):
+            log.error("the memory ran out; what is done is kept, so rerun with more memory, or with fewer --workers")
+        elif isinstance(error, OSError):
+            place = error.filename or "output"
+            log.error("%s: %s; check the path, its permissions and the free space", place, error.strerror or error)
+        else:
+            raise
         sys.exit(1)

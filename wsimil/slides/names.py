@@ -11,16 +11,25 @@ SLIDE_SUFFIXES = (
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png")
 FEATURE_SUFFIXES = (".h5", ".npy", ".pt")
 
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _TCGA_PATIENT = re.compile(r"(?<![A-Z0-9])TCGA[-_.]([A-Z0-9]{2})[-_.]([A-Z0-9]{4})(?![A-Z0-9])")
 
 
 def slide_id(name: str) -> str:
     """`name` less its folder and one known suffix, in NFC: `scans/a.1.SVS` and `a.1` are both `a.1`."""
-    file_name = unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/").rpartition("/")[2]
+    file_name = unicodedata.normalize("NFC", _as_text(name)).replace("\\", "/").rstrip("/").rpartition("/")[2]
     for suffix in SLIDE_SUFFIXES + IMAGE_SUFFIXES + FEATURE_SUFFIXES:  # .ome.tif comes before .tif
         if len(file_name) > len(suffix) and file_name[-len(suffix) :].lower() == suffix:
             return file_name[: -len(suffix)]
     return file_name
+
+
+def _as_text(name: str) -> str:
+    """One line of text. Bytes of a file name that are not UTF-8 are read as Windows-1252, which includes Latin-1."""
+    if name.isprintable():
+        return name
+    letters = _ESCAPED_BYTE.sub(lambda found: bytes([ord(found[0]) - 0xDC00]).decode("cp1252", "replace"), name)
+    return letters.replace("\n", " ").replace("\r", " ")
 
 
 def tcga_patient(slide: str) -> str | None:

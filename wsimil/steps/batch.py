@@ -1,5 +1,6 @@
 """What the per-slide steps share: their inputs, and an outcome in which one bad slide stops no other."""
 
+import errno
 import logging
 import os
 import threading
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wsimil.errors import SlideError, UsageError
+from wsimil.errors import SlideError, UsageError, WsimilError
+from wsimil.machine import is_out_of_memory
 from wsimil.progress import log
 from wsimil.store.workspace import PathLike, Workspace
 
@@ -42,7 +44,8 @@ class Tally:
         """Catch one slide's failure. It stays on record in `workspace` until the step succeeds, or `source` is gone."""
         workspace = workspace if self._record else None
         try:
-            yield
+            with _blaming_the_slide():
+                yield
         except SlideError as error:
             log.log(self._level, "%s: %s", slide, error)
             self.outcome.failed[slide] = error
@@ -51,6 +54,21 @@ class Tally:
         else:
             if workspace and slide not in self.outcome.failed:
                 workspace.clear_failure(slide, self._step)
+
+
+@contextmanager
+def _blaming_the_slide() -> Iterator[None]:
+    """One slide can be too large for the memory, or have a name too long for the file system, while others are not."""
+    try:
+        yield
+    except WsimilError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise SlideError("the memory ran out", "rerun with more memory, or with fewer --workers") from None
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            raise SlideError("its name is too long for the file system", "shorten it") from None
+        raise
 
 
 def as_paths(paths: Paths) -> Iterable[Path]:

@@ -14,6 +14,7 @@ from wsimil.slides.names import slide_id
 from wsimil.slides.slide import Slide
 from wsimil.steps.batch import Outcome, Paths, Tally, as_paths
 from wsimil.steps.resolutions import Resolutions
+from wsimil.store.pictures import is_signed
 from wsimil.store.slide_file import SlideFile, Source
 from wsimil.store.workspace import Workspace
 
@@ -32,6 +33,8 @@ def gather_slides(slides: Paths) -> Iterable[Found]:
 
     def distinct() -> Iterator[Path]:
         for path in find_slides(paths):
+            if _is_drawn_by_wsimil(path):
+                continue
             namesakes = by_id[slide_id(path.name)]
             if all(path.resolve() != other.resolve() for other in namesakes):
                 namesakes.append(path)
@@ -45,6 +48,14 @@ def gather_slides(slides: Paths) -> Iterable[Found]:
     if absent := [path for path in paths if not path.exists() and slide_id(path.name) == path.name]:
         raise UsageError(f"{some(absent)} does not exist", "name slides or a folder of them")
     return [with_namesake(path) for path in list(distinct())]
+
+
+def _is_drawn_by_wsimil(path: Path) -> bool:
+    """A workspace can lie among the slides, and its thumbnails are none of them."""
+    try:
+        return path.suffix == ".jpg" and is_signed(path)
+    except OSError:  # reading it as a slide names the fault
+        return False
 
 
 def for_each_slide(

@@ -1,6 +1,8 @@
 """Publishing files so that a crash leaves the old version or the new one, and never a mixture."""
 
+import errno
 import glob
+import hashlib
 import json
 import os
 import shutil
@@ -9,6 +11,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+MAX_NAME_BYTES = 255
+_ANY_TEMPORARY = ".????????.tmp"
+
+
+def fitted_name(stem: str, suffix: str) -> str:
+    """`stem + suffix`. If no file may have so long a name, a hash of `stem` replaces its end."""
+    if len(os.fsencode(stem + suffix)) <= MAX_NAME_BYTES:
+        return stem + suffix
+    ending = f"~{hashlib.sha256(os.fsencode(stem)).hexdigest()[:16]}{suffix}"
+    start = os.fsencode(stem)[: MAX_NAME_BYTES - len(os.fsencode(ending))]
+    return start.decode(errors="ignore") + ending
 
 
 @contextmanager
@@ -22,9 +36,10 @@ def publish(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     for needed in {folder, path.parent}:
         needed.mkdir(parents=True, exist_ok=True)
     if scratch:
-        for leftover in scratch.glob(f".{glob.escape(path.name)}.????????.tmp"):
+        start = fitted_name(f".{path.name}", _ANY_TEMPORARY).removesuffix(_ANY_TEMPORARY)
+        for leftover in scratch.glob(glob.escape(start) + _ANY_TEMPORARY):
             leftover.unlink(missing_ok=True)
-    temporary = folder / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
+    temporary = folder / fitted_name(f".{path.name}", f".{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
         sync(temporary)
@@ -39,9 +54,14 @@ def publish(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # Windows opens no folder, and syncs only what is open for writing
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems sync no folders
+            raise
     finally:
         os.close(descriptor)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsimil.progress import log
-from wsimil.store.atomic import copy_file
+from wsimil.store.atomic import copy_file, fitted_name
 from wsimil.store.slide_file import DamagedFile, Result, SlideFile
 from wsimil.store.workspace import Workspace
 from wsimil.store.writer import rewrite
@@ -26,7 +26,7 @@ def mend(workspace: Workspace, slide: str) -> Mended | None:
                 return None
         except DamagedFile:
             old, lost = SlideFile(path), None
-        names = (workspace.damaged / f"{slide}.{number}.h5" for number in itertools.count(1))
+        names = (workspace.damaged / fitted_name(slide, f".{number}.h5") for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         copy_file(path, aside, workspace.scratch)  # and not a move, so that no kill leaves the slide unlisted
         rewrite(old, lost or [])

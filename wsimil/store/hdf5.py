@@ -1,12 +1,23 @@
-"""Writing HDF5 on a disk that may fill. The library crashes the process after a write of its own has failed."""
+"""HDF5 through Python's own files.
+
+The library's locks fail on some file systems, and it crashes the process after a write of its own has failed.
+"""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import h5py
+
+
+@contextmanager
+def read_hdf5(path: Path) -> Iterator[h5py.File]:
+    """The file, with no lock on it, whatever HDF5_USE_FILE_LOCKING says and whoever else has it open."""
+    with io.FileIO(path) as stream, h5py.File(stream, "r") as file:
+        yield file
 
 
 def write_hdf5(path: Path, fill: Callable[[h5py.File], None]) -> None:

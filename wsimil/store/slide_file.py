@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
 from wsimil.slides.fingerprint import fingerprint, stamp
+from wsimil.store.hdf5 import read_hdf5
 from wsimil.store.keys import MASKED, Kind, Method, digest
 
 if TYPE_CHECKING:
     from wsimil.slides.structures import Layout, Structures
 
 FORMAT_VERSION = 1
-_OF_THE_SYSTEM = (errno.EACCES, errno.EPERM, errno.EAGAIN, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE)
+_OF_DAMAGE = (errno.EINVAL, errno.EOVERFLOW)  # from seeking to an absurd address
 
 
 @dataclass(frozen=True)
@@ -247,9 +248,9 @@ def is_slide_file(path: Path) -> bool:
     if path.suffix != ".h5" or path.absolute().parent.name != "slides":
         return False
     try:
-        with h5py.File(path) as file:
+        with read_hdf5(path) as file:
             return "format_version" in file.attrs
-    except OSError:
+    except (OSError, ValueError, OverflowError):
         return True  # opening it as one names the fault
 
 
@@ -278,7 +279,7 @@ def checked(dataset: h5py.Dataset) -> NDArray[Any]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[h5py.File]:
-    with reading(path), h5py.File(path, "r") as file:
+    with reading(path), read_hdf5(path) as file:
         yield file
 
 
@@ -289,9 +290,9 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise SlideError(f"{path} does not exist", "run wsimil tile on the slide") from None
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
-        if isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM:
-            fix = "check its permissions and its disk, and close it elsewhere"
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno and error.errno not in _OF_DAMAGE:
+            fix = "check its permissions and its disk"
             raise SlideError(f"{path} cannot be read ({os.strerror(error.errno)})", fix) from None
         raise DamagedFile(
             f"{path} is damaged ({error})", f"run wsimil repair {shlex.quote(str(path))}, then the steps again"

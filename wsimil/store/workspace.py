@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import quote
 
-from wsimil.errors import UsageError, WsimilError
+from wsimil.errors import SlideError, UsageError, WsimilError
 from wsimil.specs import DEFAULT_STORE
-from wsimil.store.atomic import write_bytes, write_json
+from wsimil.store.atomic import MAX_NAME_BYTES, fitted_name, write_bytes, write_json
 from wsimil.store.locks import exclusive, shared
+from wsimil.store.pictures import free_path, is_unsigned_thumbnail, signed
 from wsimil.store.slide_file import SlideFile
 
 PathLike = str | os.PathLike[str]
 IN_USE = "workspace"
+_STEPS = ("tile", "segment", "import", "embed")
 
 
 class Failure(NamedTuple):
@@ -52,6 +54,10 @@ class Workspace:
         return self.root / "encoders"
 
     @property
+    def thumbnails(self) -> Path:
+        return self.root / "thumbnails"
+
+    @property
     def damaged(self) -> Path:
         """Slide files that were set aside, which only their owner deletes."""
         return self.root / "damaged"
@@ -62,25 +68,33 @@ class Workspace:
     def slide_file(self, slide: str) -> SlideFile:
         """The slide's file as it is now, which holds nothing if it has not been written yet."""
         path = self.slide_path(slide)
+        if len(os.fsencode(path.name)) > MAX_NAME_BYTES:
+            raise SlideError(f"its name is too long for a slide file ({MAX_NAME_BYTES} bytes in UTF-8)", "shorten it")
         return SlideFile.open(path) if path.exists() else SlideFile(path)
 
     def slide_paths(self) -> list[Path]:
         return sorted(path for path in (self.root / "slides").glob("*.h5") if not path.name.startswith("._"))
 
     def thumbnail_path(self, slide: str) -> Path:
-        return self.root / "thumbnails" / f"{slide}.jpg"
+        """Where the slide's thumbnail is or will be, which is never a user's own picture."""
+        usual = self.thumbnails / fitted_name(slide, ".jpg")
+        free = free_path(self.thumbnails, slide)
+        if not free.exists() and is_unsigned_thumbnail(usual) and self.slide_path(slide).exists():
+            return usual
+        return free
 
     def save_thumbnail(self, slide: str, jpeg: bytes) -> Path:
         with self.lock(self.slide_path(slide).name):
-            write_bytes(self.thumbnail_path(slide), jpeg, self.scratch)
-        return self.thumbnail_path(slide)
+            path = self.thumbnail_path(slide)
+            write_bytes(path, signed(jpeg, path.name), self.scratch)
+        return path
 
     def target_folder(self, target: str) -> Path:
         """Where a target's split, selection and scorers are kept."""
         return self.root / "splits" / quote(target, safe=" ").replace(".", "%2E")
 
     def lock_path(self, name: str) -> Path:
-        return self.root / "locks" / f"{name}.lock"
+        return self.root / "locks" / fitted_name(name, ".lock")
 
     def in_use(self) -> AbstractContextManager[None]:
         """Keep `prune` out. Any number of commands may do so at once."""
@@ -94,7 +108,7 @@ class Workspace:
             yield
 
     def _failure_path(self, slide: str, step: str) -> Path:
-        return self.root / "failures" / f"{slide}.{step}.json"
+        return self.root / "failures" / fitted_name(slide, f".{step}.json")
 
     def record_failure(self, slide: str, step: str, error: WsimilError, source: Path | None = None) -> None:
         record = {"slide": slide, "step": step, "message": str(error), "source": source and str(source.absolute())}
@@ -110,11 +124,15 @@ class Workspace:
         records = {}
         for path in sorted((self.root / "failures").glob("[!.]*.*.json")):
             slide, _, step = path.stem.rpartition(".")
+            if step not in _STEPS:  # a user's own file
+                continue
             with suppress(FileNotFoundError):  # the step has just succeeded
                 try:
                     fields = {**json.loads(path.read_bytes())}
                 except (ValueError, TypeError):
                     fields = {}
+                if self._failure_path(str(fields.get("slide")), step) == path:  # a long id is shortened in the name
+                    slide = fields["slide"]
                 records[path] = {"message": f"{path} is damaged; run {step} again"} | fields
                 records[path] |= {"slide": slide, "step": step}
         return records

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from wsimil.errors import SlideError, StoreError
 from wsimil.store.atomic import publish
-from wsimil.store.hdf5 import write_hdf5
+from wsimil.store.hdf5 import read_hdf5, write_hdf5
 from wsimil.store.slide_file import FORMAT_VERSION, Result, SlideFile, Source, checksum, read_records, records_checksum
 from wsimil.store.workspace import Workspace
 
@@ -96,17 +96,25 @@ def _survivors(old: SlideFile, source: Source | None, added: list[Result]) -> di
     return {name: result for name, result in old.results.items() if name not in names and not outdated(result)}
 
 
+def _storable(value: Any) -> Any:
+    """A path that is not UTF-8 is stored as its bytes, which h5py reads back as the same string."""
+    if isinstance(value, str) and any("\udc80" <= letter <= "\udcff" for letter in value):
+        return value.encode(errors="surrogateescape")
+    return value
+
+
 def _write(old: SlideFile, new: SlideFile, added: Sequence[tuple[Result, Arrays]], workspace: Workspace) -> None:
     fresh = {result.name for result, _ in added}
     only_adds = bool(old.results) and old.results.keys() <= new.results.keys() - fresh
 
     def fill(file: h5py.File) -> None:
         if not only_adds and (kept := new.results.keys() - fresh):
-            with h5py.File(old.path, "r") as previous:  # HDF5 never gives back the space of what is deleted
+            with read_hdf5(old.path) as previous:  # HDF5 never gives back the space of what is deleted
                 for name in sorted(kept):
                     previous.copy(name, file, name)
         file.attrs.update(format_version=FORMAT_VERSION, order=json.dumps(new.order))
-        file.attrs.update(asdict(new.source) if new.source else {})
+        if new.source:
+            file.attrs.update({name: _storable(value) for name, value in asdict(new.source).items()})
         for result, arrays in added:
             group = file.create_group(result.name)
             group.attrs.update(provenance=json.dumps(asdict(result)), arrays=json.dumps(sorted(arrays)))

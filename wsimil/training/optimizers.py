@@ -1,6 +1,5 @@
 """The optimisers and schedules of the published recipes."""
 
-import itertools
 import math
 from collections.abc import Iterable
 
@@ -21,21 +20,33 @@ def make_optimizer(parameters: Iterable[Tensor], spec: LoopSpec) -> torch.optim.
         radam = torch.optim.RAdam(
             parameters, spec.lr, betas, weight_decay=spec.weight_decay, decoupled_weight_decay=True
         )
-        return _with_lookahead(radam, parameters)
+        return _with_lookahead(radam)
     kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.Adam
     return kind(parameters, spec.lr, betas, weight_decay=spec.weight_decay, fused=True)
 
 
-def _with_lookahead(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> torch.optim.Optimizer:
-    """Every sixth step, slow weights move halfway to the fast ones, which restart from there (Zhang et al., 2019)."""
-    slow, steps = [parameter.detach().clone() for parameter in parameters], itertools.count(1)
+def _with_lookahead(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Every sixth step, slow weights move halfway to the fast ones, which restart from there (Zhang et al., 2019).
+
+    The slow weights are part of the optimiser's state, which also counts the steps, so that a checkpoint holds both.
+    """
+    first_weights: dict[Tensor, Tensor] = {}  # RAdam starts a parameter's state only while that is empty
+
+    def note_first_weights(*_: object) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and "slow" not in optimizer.state[parameter]:
+                    first_weights[parameter] = parameter.detach().clone()
 
     @torch.no_grad()
     def synchronise(*_: object) -> None:
-        if next(steps) % _LOOKAHEAD_STEPS == 0:
-            for anchor, parameter in zip(slow, parameters, strict=True):
-                parameter.copy_(anchor.lerp_(parameter, 0.5))
+        for parameter, state in optimizer.state.items():
+            if parameter in first_weights:
+                state["slow"] = first_weights.pop(parameter)
+            if parameter.grad is not None and int(state["step"]) % _LOOKAHEAD_STEPS == 0:
+                parameter.copy_(state["slow"].lerp_(parameter, 0.5))
 
+    optimizer.register_step_pre_hook(note_first_weights)
     optimizer.register_step_post_hook(synchronise)
     return optimizer
 

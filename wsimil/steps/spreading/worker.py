@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -61,7 +62,7 @@ class Worker:
         try:
             if not (folder := self._assignment.folder).is_dir():
                 raise UsageError(
-                    f"{os.uname().nodename} has no folder {folder}", "work in one that every machine mounts at one path"
+                    f"{platform.node()} has no folder {folder}", "work in one that every machine mounts at one path"
                 )
             os.chdir(folder)
             result = self._assignment.step(paths, **self._options)

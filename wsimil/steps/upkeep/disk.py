@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wsimil.steps.upkeep.finding import Finding
 from wsimil.store.atomic import write_bytes
-from wsimil.store.locks import alone
+from wsimil.store.locks import alone, has_flock
 
 MOUNTS = Path("/proc/self/mounts")
 _NETWORK = r"nfs\d?|cifs|smb\w*|lustre|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|fuse\.(?!.*overlay).+"
@@ -38,8 +38,10 @@ def free_space(folder: Path) -> Finding:
 
 def locks(folder: Path) -> Finding:
     with _trial(folder) as path, alone(path) as first, alone(path) as second:
-        if first and not second:
+        if first and not second and has_flock(path):
             return Finding("ok", "a second holder is kept out")
+        if first and not second:
+            return Finding("ok", "there is no flock, and lease files keep a second holder out")
     return Finding("note", "locks are granted twice", "run one command at a time in this workspace")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsimil.steps.upkeep.needs import selections
+from wsimil.store.pictures import is_signed
 from wsimil.store.workspace import Workspace
 
 _TEMPORARY = r"\..+\.[0-9a-f]{8}\.tmp"
@@ -81,9 +82,9 @@ def _of_gone_slides(workspace: Workspace) -> Iterator[Leftover]:
             yield Leftover("failure of a slide that is gone", path, [path])
         else:
             failed.add(record["slide"])
-    for path in _files(workspace, workspace.root / "thumbnails", r".+\.jpg"):
-        ours = workspace.lock_path(workspace.slide_path(path.stem).name).exists()  # drawing one takes this lock
-        if ours and path.stem not in known and path.stem not in failed:
+    in_use = {workspace.thumbnail_path(slide) for slide in known | failed}
+    for path in _files(workspace, workspace.thumbnails, r".+\.jpg"):
+        if path not in in_use and is_signed(path):
             yield Leftover("thumbnail of a slide that is gone", path, [path])
 
 
