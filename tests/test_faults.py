@@ -1,5 +1,6 @@
 """Each fault ends in a correct result or a clear message, and a rerun repairs it."""
 
+import re
 import resource
 import shlex
 import shutil
@@ -284,7 +285,8 @@ def test_repair_drops_what_derives_from_the_damage_and_keeps_the_rest(file, bag)
 
 @pytest.mark.parametrize("text", [b'"count": ', b'"side": ', b"a b.sv", np.float64(0.5).tobytes()[:-1], b"\0feature"])
 def test_a_flipped_bit_outside_the_arrays_is_found(file, text):
-    flip(file.path, file.path.read_bytes().rindex(text) + len(text))
+    for found in re.finditer(re.escape(text), file.path.read_bytes()):  # some are copies in HDF5's free space
+        flip(file.path, found.end())
     assert "wsimil repair" in wsimil.ls(verify=True)[0]["problem"]
     assert wsimil.repair().done == [file.path]
 

@@ -1,6 +1,5 @@
 """`segment`: each slide's structures, from a U-Net or as they were drawn."""
 
-import os
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from wsimil.errors import SlideError, UsageError
 from wsimil.machine import cores
 from wsimil.progress import log, meter
+from wsimil.slides.annotations import is_qupath
 from wsimil.slides.canvas import Levels
 from wsimil.slides.drawings import find_drawings, read_drawing
 from wsimil.slides.geojson import qupath_origin
@@ -21,7 +21,7 @@ from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview
 from wsimil.slides.slide import Slide
 from wsimil.slides.structures import Structures
-from wsimil.slides.tissue import tissue_mask
+from wsimil.slides.tissue import detect_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
 from wsimil.specs import SegmenterSpec
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, slide_files
@@ -128,7 +128,9 @@ class DrawnFinder:
             stat = path.stat()
         except OSError as error:
             raise SlideError(f"cannot read {path} ({error.strerror})", "check the path and its permissions") from None
-        place = {"annotations": str(path), "annotations_relative": os.path.relpath(path, workspace.root.resolve())}
+        place: dict[str, Any] = {"annotations": str(path), "annotations_relative": workspace.relative(path)}
+        if is_qupath(path):
+            place["outline_reader"] = 2
         return place | {"annotations_bytes": stat.st_size, "annotations_mtime_ns": stat.st_mtime_ns}
 
     def find(self, slide: Slide, source: Source, tissue: NDArray[np.bool_]) -> list[shapely.Polygon]:
@@ -194,7 +196,7 @@ class Segmenter:
         with Slide(found[0]) as slide:
             scale = overview_scale(slide, source.mpp, finest=True)
             overview = read_overview(slide, scale)
-            tissue = tissue_mask(overview, source.mpp * scale)
+            tissue = detect_tissue(overview, source.mpp * scale, version=1).tissue  # structures' keys name no detector
             source = replace(source, scanner=scanner_of(slide), colour=mean_colour(overview, tissue))
             stored = list(file.structures(old).shapes) if old and known and not self.force else None
             outlines = stored or self.finder.find(slide, source, tissue)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from wsimil.errors import SlideError, UsageError, some
 from wsimil.parallel import each
-from wsimil.progress import log, meter
+from wsimil.progress import meter
 from wsimil.slides.files import find_slides, is_slide
 from wsimil.slides.fingerprint import fingerprint, stamp
 from wsimil.slides.names import slide_id
-from wsimil.slides.slide import Slide
 from wsimil.steps.batch import Outcome, Paths, Tally, as_paths
+from wsimil.steps.rereading import has_same_files, read_source
 from wsimil.steps.resolutions import Resolutions
 from wsimil.store.pictures import is_signed
 from wsimil.store.slide_file import SlideFile, Source
@@ -79,26 +79,24 @@ def identify(
     """What the slide is now. It is opened only if `file` does not know it."""
     refuse_namesake(found)
     try:
-        return resolutions.settle(file.slide, _source(found[0], file.source, workspace, resolutions, force))
+        return resolutions.settle(file.slide, _source(found[0], file, workspace, resolutions, force))
     except OSError as error:
         raise SlideError(f"cannot read {found[0]} ({error.strerror})", "check the path and its permissions") from None
 
 
-def _source(path: Path, old: Source | None, workspace: Workspace, resolutions: Resolutions, force: bool) -> Source:
+def _source(path: Path, file: SlideFile, workspace: Workspace, resolutions: Resolutions, force: bool) -> Source:
     absolute = os.path.abspath(path)  # noqa: PTH100 (links stay as the user named them)
-    relative = os.path.relpath(absolute, workspace.root.resolve())
+    relative = workspace.relative(absolute)
     place = (absolute, relative, *stamp(path))
-    if old and place == (old.source, old.source_relative, old.source_bytes, old.source_mtime_ns) and not force:
+    old = file.source
+    untouched = old and place == (old.source, old.source_relative, old.source_bytes, old.source_mtime_ns)
+    if old and old.files_fingerprint and untouched and not force:
         return old
-    identity = fingerprint(path, old.fingerprint if old and not force else None)
-    if old and identity == old.fingerprint:
-        return Source(*place, identity, old.width, old.height, old.mpp, old.mpp_from, old.scanner, old.colour)
-    if old and absolute != old.source and relative != old.source_relative and not force:
+    files_fingerprint = fingerprint(path)
+    is_same = has_same_files(file, path, files_fingerprint)
+    if old and not is_same and absolute != old.source and relative != old.source_relative and not force:
         raise SlideError(
             f"{path} has the id of another slide, tiled from {old.source}",
             "rename it, or pass --force to replace that slide and its results",
         )
-    with Slide(path) as slide:
-        if slide.scenes > 1:
-            log.warning("%s holds %d scenes, and only the largest is read; export each by itself", path, slide.scenes)
-        return Source(*place, identity, slide.width, slide.height, *resolutions.measure(slide))
+    return read_source(path, place, files_fingerprint, old if is_same else None, resolutions)

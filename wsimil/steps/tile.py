@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from wsimil.errors import SlideError, UsageError
 from wsimil.machine import cores
 from wsimil.progress import log
+from wsimil.slides.annotations import is_qupath
 from wsimil.slides.fingerprint import stamp
 from wsimil.slides.geojson import qupath_origin
 from wsimil.slides.grid import grid_starts, lay_grid, outline, tile_side
 from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview, upright_squares
-from wsimil.slides.slide import Pixels, Slide
-from wsimil.slides.tissue import tissue_mask
+from wsimil.slides.slide import Slide
+from wsimil.slides.tissue import Detection, detect_tissue, out_of_focus_share
 from wsimil.slides.tissue_files import find_masks, mask_identity, read_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
 from wsimil.specs import StructureTileSpec, TileSpec
@@ -142,14 +143,17 @@ class Tiler:
 
     def _describe(self, mask: Path) -> dict[str, Any]:
         absolute = os.path.abspath(mask)  # noqa: PTH100 (links stay as the user named them)
-        relative = os.path.relpath(absolute, self.workspace.root.resolve())
-        return {"mask": absolute, "mask_relative": relative, "mask_stamp": list(stamp(mask))}
+        details: dict[str, Any] = {"mask": absolute, "mask_relative": self.workspace.relative(absolute)}
+        if is_qupath(mask):
+            details["outline_reader"] = 2
+        return details | {"mask_stamp": list(stamp(mask))}
 
     def _tissue(
-        self, slide: Slide, source: Source, supplied: Path | None, overview: Pixels, mpp: float
+        self, slide: Slide, source: Source, supplied: Path | None, detection: Detection
     ) -> tuple[NDArray[np.bool_], Result]:
-        """A mask of the whole slide, and the record of it. `overview` is at `mpp`."""
-        mask, details = tissue_mask(overview, mpp), {}  # which refuses fluorescence, mask or no mask
+        """A mask of the whole slide, and the record of it."""
+        mask = detection.tissue
+        details = {}
         if supplied:
             origin = qupath_origin(slide.properties)
             details = self._describe(supplied) | {"origin": list(origin)}
@@ -167,8 +171,14 @@ class Tiler:
             grid_starts(slide, side, self.spec)  # a giant is refused before any of it is read
             scale = overview_scale(slide, source.mpp)
             overview = read_overview(slide, scale)
-            mask, regions = self._tissue(slide, source, supplied, overview, source.mpp * scale)
+            detection = detect_tissue(overview, source.mpp * scale, self.regions.detector)  # it refuses fluorescence
+            mask, regions = self._tissue(slide, source, supplied, detection)
             coords, grid = lay_grid(slide, mask, side, self.spec)
+            if not supplied:  # a user's mask is obeyed as it is
+                clean = detection.free_of_ink(coords, side, slide.sizes[0])
+                coords = coords[clean]
+                grid = grid[clean]
+            quality = {"ink": detection.ink_share, "out_of_focus": out_of_focus_share(slide, source.mpp, coords, side)}
             rings = outline(mask, slide)
             seen = cv2.resize(mask.view(np.uint8), overview.shape[1::-1], interpolation=cv2.INTER_NEAREST) > 0
             source = replace(source, scanner=scanner_of(slide), colour=mean_colour(overview, seen))
@@ -178,7 +188,7 @@ class Tiler:
             problem = f"{supplied.name} covers no tile" if supplied else f"no tissue was found in {path.name}"
             raise SlideError(problem, f"look at {thumbnail}, or lower --min-tissue")
         self.workspace.clear_failure(file.slide, "embed")  # it was of other tiles
-        tiles = replace(regions.child(tile_method(self.spec, self.regions), side=side), count=len(coords))
+        tiles = replace(regions.child(tile_method(self.spec, self.regions), side=side, **quality), count=len(coords))
         outlines = {
             "vertices": np.concatenate([np.empty((0, 2), np.float32), *rings]),
             "ring_ends": np.cumsum([len(ring) for ring in rings], dtype=np.int64),

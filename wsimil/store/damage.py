@@ -39,7 +39,7 @@ def mended_file(workspace: Workspace, slide: str, source: Path) -> SlideFile:
     try:
         return workspace.slide_file(slide)
     except DamagedFile:
-        if not source.is_file():
+        if not source.exists():
             raise
     mend(workspace, slide)
     return workspace.slide_file(slide)

@@ -43,6 +43,8 @@ class Source:
     mpp_from: str  # slide, number or table
     scanner: str = ""
     colour: str = ""  # the tissue's mean, as rrggbb
+    files_fingerprint: str = ""  # of all its files; empty until today's reader has checked the slide
+    signature: str = ""  # by which a recompressed copy is recognised
 
 
 @dataclass(frozen=True)
@@ -191,10 +193,11 @@ class SlideFile:
             return None
         if (regions := self.latest("regions")) and regions.method == MASKED and self.mask_was_edited():
             raise ReplacedSlide(f"the mask of {self.slide} has changed", "run wsimil tile --masks on the slide again")
-        if not (place := self.origin()) or not place.is_file():
+        if not (place := self.origin()) or not place.exists():
             return None
         untouched = stamp(place) == (self.source.source_bytes, self.source.source_mtime_ns)
-        if not untouched and fingerprint(place, self.source.fingerprint) != self.source.fingerprint:
+        known = self.source.files_fingerprint or self.source.fingerprint
+        if not untouched and fingerprint(place, known) != known:
             raise ReplacedSlide(f"{place.name} has changed since it was tiled", "run wsimil tile on it again")
         return place
 
@@ -233,7 +236,10 @@ class SlideFile:
 
     def fingerprints(self) -> set[str]:
         """The slide's, and those of the features imported for it."""
-        return {result.fingerprint for result in self.results.values()}
+        found = {result.fingerprint for result in self.results.values()}
+        if self.source and self.source.files_fingerprint:
+            found.add(self.source.files_fingerprint)
+        return found
 
     def require_source(self) -> Path:
         if self.source is None:

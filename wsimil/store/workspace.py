@@ -62,6 +62,13 @@ class Workspace:
         """Slide files that were set aside, which only their owner deletes."""
         return self.root / "damaged"
 
+    def relative(self, absolute: PathLike) -> str:
+        """The way from here to a file, by which it is found when the two move together."""
+        try:
+            return os.path.relpath(absolute, self.root.resolve())
+        except ValueError:  # on Windows, it is on another drive
+            return os.fspath(absolute)
+
     def slide_path(self, slide: str) -> Path:
         return self.root / "slides" / f"{slide}.h5"
 
