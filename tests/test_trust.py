@@ -72,6 +72,7 @@ def test_the_error_and_the_flag_by_hand():
     assert reliability(labels, found.repeat(8, 0)).error == pytest.approx((0.45 + 0.1) / 2)
     assert is_uncertain(found, np.array([0.4, 0.5])).tolist() == [False, False, False, True]
     assert is_uncertain(found, np.array([0.8, 0.8])).tolist() == [False, False, True, True]
+    assert is_uncertain(found, np.array([0.8, 0.2]), np.ones(4, int)).tolist() == [False] * 4
 
 
 def test_a_fold_is_calibrated_on_the_others_and_predicts_as_it_was_judged():

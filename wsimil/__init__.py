@@ -4,6 +4,7 @@ Each command is a function here. They load on first use, so that importing wsimi
 """
 
 from importlib import import_module
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -76,4 +77,11 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'wsimil' has no attribute {name!r}")
-    return getattr(import_module(f"wsimil.{_HOMES[name]}"), name)
+    public = getattr(import_module(f"wsimil.{_HOMES[name]}"), name)
+    if isinstance(public, FunctionType):
+        from wsimil.keywords import checked
+
+        public = checked(public)
+        public.__module__ = __name__  # so that pickle finds this function, and not the unchecked one
+    globals()[name] = public
+    return public

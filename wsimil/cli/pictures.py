@@ -9,6 +9,7 @@ from typer import Argument, Option, echo
 import wsimil
 from wsimil.cli import options as o
 from wsimil.cli.console import finish, print_path, read_paths
+from wsimil.cli.result_options import AllowStale, Masks, Replace
 from wsimil.progress import log
 
 Slides = Annotated[
@@ -25,10 +26,13 @@ def heatmaps(
     slides: Slides = None,
     model: o.Model = None,
     format: Annotated[Literal["png", "svg"], Option(help="png is at 300 dpi; svg keeps the text editable.")] = "png",
+    force: Replace = False,
     labels: Patients = None,
     segmenter: o.Segmenter = None,
     annotations: Drawn = None,
+    masks: Masks = None,
     slide_mpp: o.SlideMpp = None,
+    allow_stale: AllowStale = False,
     device: o.Device = "auto",
     store: o.Store = o.STORE,
     workers: o.Workers = None,
@@ -39,11 +43,14 @@ def heatmaps(
         output=output,
         model=model,
         format=format,
+        force=force,
         store=store,
         labels=labels,
         segmenter=segmenter,
         annotations=annotations,
+        masks=masks,
         slide_mpp=o.parse_mpp(slide_mpp),
+        allow_stale=allow_stale,
         device=device,
         workers=workers,
         on_done=print_path,
@@ -63,7 +70,9 @@ def geojson(
     labels: Patients = None,
     segmenter: o.Segmenter = None,
     annotations: Drawn = None,
+    masks: Masks = None,
     slide_mpp: o.SlideMpp = None,
+    allow_stale: AllowStale = False,
     device: o.Device = "auto",
     store: o.Store = o.STORE,
     workers: o.Workers = None,
@@ -79,7 +88,9 @@ def geojson(
         labels=labels,
         segmenter=segmenter,
         annotations=annotations,
+        masks=masks,
         slide_mpp=o.parse_mpp(slide_mpp),
+        allow_stale=allow_stale,
         device=device,
         workers=workers,
         on_done=print_path,

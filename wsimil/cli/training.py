@@ -1,5 +1,6 @@
 """Commands that learn from labels."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -72,7 +73,9 @@ def fit(
     ] = None,
     weights: o.Weights = None,
     labels: o.Labels = None,
-    target: o.Target = None,
+    target: Annotated[
+        list[str] | None, Option(help="The label column. Repeat it for one model per target. Default: label.")
+    ] = None,
     task: o.TaskKind = None,
     order: o.Order = None,
     event: o.Event = None,
@@ -86,6 +89,10 @@ def fit(
     allow_missing: o.AllowMissing = False,
     seed: o.Seed = 0,
     calibrate: Annotated[bool | None, Option(help="Default: yes, unless the recipe is the paper's.")] = None,
+    threshold: Annotated[
+        str,
+        Option(help="The decision rule: balanced, argmax, sensitivity=0.95, specificity=0.9, or a probability."),
+    ] = "balanced",
     repeats: Annotated[int, Option(min=1, help="Seeds to train on the one split.")] = 1,
     device: o.Device = "auto",
     store: o.Store = o.STORE,
@@ -95,10 +102,19 @@ def fit(
     """Train and cross-validate a model. Prints its folder."""
     given: dict[str, Any] = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
     given["order"] = o.parse_list(order)
-    folder = wsimil.fit(**given)
-    result = wsimil.evaluate(folder)
-    show_table(result.metrics, "On held-out slides, with 95% intervals")
-    if result.shortcuts:
-        found = ", ".join(f"{row['trait']} {row['auc']:.2f}" for row in result.shortcuts)
+    from wsimil.steps.fit import fit_targets  # this loads torch
+
+    for folder in fit_targets(given.pop("target") or [None], **given):
+        _show_results(folder)
+        print_path(folder)
+
+
+def _show_results(folder: Path) -> None:
+    from wsimil.steps.evaluation_tables import metric_rows
+    from wsimil.steps.results import Results
+
+    results = Results.load(folder, allow_stale=True)
+    show_table(list(metric_rows(results)), "On held-out slides, with 95% intervals")
+    if results.recipe.shortcuts:
+        found = ", ".join(f"{shortcut.trait} {shortcut.auc:.2f}" for shortcut in results.recipe.shortcuts)
         log.info("Shortcut check, the AUC of each trait alone: %s", found)
-    print_path(folder)

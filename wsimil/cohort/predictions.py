@@ -2,7 +2,7 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,14 +42,6 @@ class Prediction(NamedTuple):
         return self.spot._asdict() if self.spot else {}
 
 
-def verdict(classes: Sequence[str], probabilities: Floats) -> Row:
-    """The columns `prediction` and `p_<class>`. With no classes, `probabilities` holds just the predicted number."""
-    if not classes:
-        return {"prediction": float(probabilities[0])}
-    each = {f"p_{name}": float(p) for name, p in zip(classes, probabilities, strict=True)}
-    return {"prediction": classes[int(probabilities.argmax())], **each}
-
-
 def label_columns(label: str, task: Task) -> Row:
     """The column `label` and, for survival, `event`."""
     if task not in NUMERIC:
@@ -58,10 +50,11 @@ def label_columns(label: str, task: Task) -> Row:
     return {"label": value, "event": int(event[0])} if event else {"label": value}
 
 
-def save_predictions(folder: Path, classes: Sequence[str], predictions: Sequence[Prediction]) -> None:
+def save_predictions(folder: Path, predictions: Sequence[Prediction], columns: Callable[[Prediction], Row]) -> None:
+    """`columns` gives a row's `prediction` and `p_<class>`."""
     rows = (
         {"slide": p.seen.slide, "patient": p.seen.patient, "split": p.seen.split, "seed": p.seed, "fold": p.fold}
-        | {"label": p.label, **verdict(classes, p.probabilities), **p.place}
+        | {"label": p.label, **columns(p), **p.place}
         for p in predictions
     )
     with publish(folder / "predictions.csv", folder) as path, path.open("w", encoding="utf-8", newline="") as stream:
@@ -105,19 +98,25 @@ class Sheet:
     groups: list[str]
     labels: NDArray[Any]
     probabilities: Floats
-    sizes_um: Floats | None = None  # of structures
-    task: Task = "classes"
+    sizes_um: Floats | None  # of structures
+    task: Task
+    classes: tuple[str, ...]
+    cutoffs: Floats  # the decision rule's, [folds, C]
 
     @property
     def by_seed(self) -> Floats:
         """[seeds, bags, C], averaged over the folds that judge each bag."""
         return np.nanmean(self.probabilities, 1)
 
-    def runs(self) -> Iterator[list[tuple[NDArray[np.intp], Floats]]]:
-        """For each fold, each seed's labels and probabilities."""
-        for fold in self.probabilities.swapaxes(0, 1):
-            if (judged := ~np.isnan(fold[0, :, 0])).any():
-                yield [(self.labels[judged], seed[judged]) for seed in fold]
+    def per_bag(self, by_fold: Floats) -> Floats:
+        """Values [folds, C] as [bags, C], averaged over the folds that judge each bag."""
+        judges = ~np.isnan(self.probabilities[0, :, :, 0].T)
+        return judges @ by_fold / judges.sum(1, keepdims=True)
+
+    def outside(self, fold: int) -> NDArray[np.bool_]:
+        """The bags of the patients whom `fold` does not hold out."""
+        groups = np.array(self.groups)
+        return ~np.isin(groups, groups[~np.isnan(self.probabilities[0, fold, :, 0])])
 
 
 def sheets(recipe: Recipe, predictions: Sequence[Prediction]) -> dict[str, Sheet]:
@@ -140,4 +139,5 @@ def _sheet(recipe: Recipe, bags: dict[str, list[Prediction]]) -> Sheet:
         [parse_value(f.label, recipe.task) if recipe.numeric else recipe.classes.index(f.label) for f in firsts]
     )
     sizes = np.array([first.spot.size_um for first in firsts if first.spot]) if recipe.bag == "structure" else None
-    return Sheet(list(bags), [first.seen.group for first in firsts], labels, probabilities, sizes, recipe.task)
+    groups = [first.seen.group for first in firsts]
+    return Sheet(list(bags), groups, labels, probabilities, sizes, recipe.task, recipe.classes, recipe.cutoffs)

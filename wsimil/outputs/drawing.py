@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from wsimil.outputs.ownership import signed
 from wsimil.progress import log
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def render(figure: "Figure", format: str) -> bytes:
         figure.savefig(stream, format=format, dpi=300, metadata={"Date": None} if format == "svg" else None)
     if format == "png" and any("missing from font" in str(warning.message) for warning in caught):
         log.warning("The PNG's font lacks some characters of the names; the SVG has them all")
-    return stream.getvalue()
+    return signed(stream.getvalue(), format)
 
 
 def wrapped(text: str, width: int) -> str:

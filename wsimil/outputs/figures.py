@@ -6,49 +6,83 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wsimil.cohort.predictions import Sheet, load_predictions, sheets
+from wsimil.cohort.predictions import Sheet
+from wsimil.errors import UsageError, some
 from wsimil.outputs.drawing import GREY, INK, colour, new_figure, render, wrapped
 from wsimil.outputs.outcome_figures import draw_outcome
+from wsimil.outputs.ownership import users_files
 from wsimil.stats.breakdown import SizeBin, by_size, confusion
-from wsimil.steps.batch import Paths, as_paths
-from wsimil.steps.evaluate import named_models
+from wsimil.stats.scoring import decisions_of
+from wsimil.steps.batch import Paths
+from wsimil.steps.results import Results, named_models
 from wsimil.store.atomic import write_bytes
-from wsimil.store.model_folder import Recipe
 from wsimil.store.workspace import PathLike, Workspace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def export_figures(models: Paths | None = None, *, output: PathLike, store: PathLike | None = None) -> list[Path]:
-    """Write PNG and SVG figures of `models` (default: the latest) into `output`, and give the files."""
-    folders = named_models([None] if models is None else list(as_paths(models)), Workspace.at(store))
-    written = []
-    for stem, figure in _figures(folders):
-        for format in ("png", "svg"):
-            written.append(Path(output, f"{stem}.{format}"))
-            write_bytes(written[-1], render(figure, format))
-    return written
+def export_figures(
+    models: Paths | None = None,
+    *,
+    output: PathLike,
+    store: PathLike | None = None,
+    allow_stale: bool = False,
+    force: bool = False,
+) -> list[Path]:
+    """Write PNG and SVG figures of `models` (default: the latest) into `output`, and give the files.
+
+    A file that wsimil did not write, or that was edited since, is replaced only with `force`. Results whose inputs
+    were corrected are refused unless `allow_stale`, and a figure of stale results says so.
+    """
+    folders = named_models(models, Workspace.at(store))
+    results = [Results.load(folder, allow_stale, name) for name, folder in folders.items()]
+    for model in results:
+        model.warn()
+    contents = {
+        Path(output, f"{stem}.{format}"): render(figure, format)
+        for stem, figure in _figures(results)
+        for format in ("png", "svg")
+    }
+    if not force and (taken := users_files(contents)):
+        raise UsageError(
+            f"the figures would replace files that are not as wsimil wrote them: {some(taken)}",
+            "choose another --output, or pass --force",
+        )
+    for path, content in contents.items():
+        write_bytes(path, content)
+    return list(contents)
 
 
-def _figures(folders: Mapping[str, Path]) -> Iterator[tuple[str, "Figure"]]:
+def _figures(models: Sequence[Results]) -> Iterator[tuple[str, "Figure"]]:
     bins: dict[str, dict[str, list[SizeBin]]] = {}
-    for name, folder in folders.items():
-        recipe, stem = Recipe.load(folder / "recipe.json"), name.strip("./").replace("/", "-")
-        for split, sheet in sheets(recipe, load_predictions(folder, recipe)).items():
+    for model in models:
+        recipe = model.recipe
+        stem = model.name.strip("./").replace("/", "-")
+        for split, sheet in model.sheets.items():
             if recipe.numeric:
-                yield f"{stem}-{split}-{recipe.task}", draw_outcome(sheet, recipe.target)
-                continue
-            yield f"{stem}-{split}-confusion", draw_confusion(sheet, recipe.classes, f"{name} ({split})")
+                figures: dict[str, Figure] = {recipe.task: draw_outcome(sheet, recipe.target)}
+            else:
+                figures = {"confusion": draw_confusion(sheet, recipe.classes, f"{model.name} ({split})")}
             if sheet.sizes_um is not None:
-                yield f"{stem}-{split}-sizes", draw_sizes(sheet, recipe.classes)
-                bins.setdefault(split, {})[name] = by_size(sheet.labels, sheet.by_seed, sheet.sizes_um, recipe.tile_um)
-    for split, models in bins.items():
-        yield f"{split}-accuracy-by-size", draw_accuracy_by_size(models)
+                figures["sizes"] = draw_sizes(sheet, recipe.classes)
+                sized = by_size(sheet.labels, decisions_of(sheet), sheet.sizes_um, recipe.tile_um)
+                bins.setdefault(split, {})[model.name] = sized
+            for kind, figure in figures.items():
+                yield f"{stem}-{split}-{kind}", _marked(figure, bool(model.staleness))
+    for split, sized_models in bins.items():
+        stale = any(model.staleness for model in models)
+        yield f"{split}-accuracy-by-size", _marked(draw_accuracy_by_size(sized_models), stale)
+
+
+def _marked(figure: "Figure", stale: bool) -> "Figure":
+    if stale:
+        figure.suptitle("Stale: the inputs have changed since the fit", color=colour(1), fontsize=8, weight="bold")
+    return figure
 
 
 def draw_confusion(sheet: Sheet, classes: Sequence[str], title: str) -> "Figure":
-    counts, side = confusion(sheet.labels, sheet.by_seed), 1.7 + 0.55 * len(classes)
+    counts, side = confusion(sheet.labels, decisions_of(sheet)), 1.7 + 0.55 * len(classes)
     shares = counts / counts.sum(1, keepdims=True).clip(1e-9)
     with new_figure(side + 0.3, side) as figure:
         axes, names = figure.add_subplot(), [wrapped(name, 12) for name in classes]

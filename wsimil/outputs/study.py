@@ -10,9 +10,10 @@ from typing import Any
 
 from wsimil.cohort.animals import read_design
 from wsimil.cohort.counts import count_rows, read_counts
-from wsimil.errors import UsageError
+from wsimil.errors import UsageError, some
 from wsimil.outputs.boxplots import draw_boxplots
 from wsimil.outputs.drawing import render
+from wsimil.outputs.ownership import users_files
 from wsimil.progress import log
 from wsimil.steps.study import animal_rows, check_design, compare_groups, conclusion, injury_classes
 from wsimil.store.atomic import publish
@@ -73,6 +74,10 @@ def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
             if foreign or any(each.exists() and path.samefile(each) for each in inputs):
                 problem = f"the results would replace {path}, which is not as wsimil wrote it"
                 raise UsageError(problem, "choose another folder with --output")
+    plots = users_files(folder / f"boxplots.{format}" for format in ("png", "svg"))
+    if plots:
+        problem = f"the results would replace plots that are not as wsimil wrote them: {some(plots)}"
+        raise UsageError(problem, "move or delete them, or choose another folder with --output")
 
 
 def _save(folder: Path, tests: list[Row], animals: list[Row]) -> None:

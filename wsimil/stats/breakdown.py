@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from wsimil.stats.metrics import Floats, measure
+from wsimil.stats.metrics import Decisions, Floats
 
 SIZE_EDGES = np.array([512, 768, 1024, 1280]) / 224  # in tiles; TBA-MIL's tiles are 224 px
 
@@ -19,18 +19,20 @@ class SizeBin(NamedTuple):
     balanced_accuracy: float
 
 
-def confusion(labels: NDArray[np.intp], probabilities: Floats) -> Floats:
-    """How many bags of each class are called each, [C, C], in the mean over seeds of `probabilities` [S, N, C]."""
-    seeds, _, classes = probabilities.shape
-    cells = labels * classes + probabilities.argmax(2)
-    return np.bincount(cells.ravel(), minlength=classes**2).reshape(classes, classes) / seeds
+def confusion(labels: NDArray[np.intp], decisions: Decisions) -> Floats:
+    """How many bags of each class are predicted as each, [C, C], in the mean over seeds."""
+    classes = len(decisions.classes)
+    cells = labels * classes + decisions.predicted
+    return np.bincount(cells.ravel(), minlength=classes**2).reshape(classes, classes) / len(decisions.predicted)
 
 
-def by_size(labels: NDArray[np.intp], probabilities: Floats, sizes_um: Floats, tile_um: float) -> list[SizeBin]:
+def by_size(labels: NDArray[np.intp], decisions: Decisions, sizes_um: Floats, tile_um: float) -> list[SizeBin]:
     edges = (SIZE_EDGES * tile_um).round().tolist()
+    right = decisions.predicted == labels
     bins = []
     for number, (low, high) in enumerate(itertools.pairwise([0.0, *edges, np.nan])):
         inside = np.searchsorted(edges, sizes_um) == number
-        accuracy = measure(labels[inside], probabilities[:, inside])["balanced_accuracy"] if inside.any() else np.nan
-        bins.append(SizeBin(low, high, int(inside.sum()), len(np.unique(labels[inside])), accuracy))
+        recalls = [right[:, inside & (labels == label)].mean() for label in np.unique(labels[inside])]
+        accuracy = float(np.mean(recalls)) if recalls else np.nan
+        bins.append(SizeBin(low, high, int(inside.sum()), len(recalls), accuracy))
     return bins

@@ -27,20 +27,27 @@ def rescaled(probabilities: Floats, scale: float, offsets: Sequence[float] | Flo
     return weights / weights.sum(-1, keepdims=True)
 
 
-def fit_scaling(labels: NDArray[np.intp], probabilities: Floats, balanced: bool) -> tuple[float, list[float]]:
-    """The scale and offsets for `rescaled` that best explain `labels` [N] by each seed's `probabilities` [S, N, C].
+class Platt(NamedTuple):
+    """A scale and offsets for `rescaled`, their mean log loss, and the loss with no rescaling."""
 
-    Targets are softened as in Platt (1999), so that a separable cohort gives a finite answer. With `balanced`,
-    classes weigh equally and there are no offsets, so that no prediction changes. The change is shrunk towards none,
-    and is none unless it is significant: folds that are rescaled differently for no reason would rank worse together.
+    scale: float
+    offsets: Floats
+    loss: float
+    unchanged_loss: float
+
+
+def fit_platt(labels: NDArray[np.intp], probabilities: Floats, equal_classes: bool, with_offsets: bool) -> Platt:
+    """The rescaling that best explains `labels` [N] by each seed's `probabilities` [S, N, C].
+
+    Targets are softened as in Platt (1999), so that a separable cohort gives a finite answer.
     """
     from scipy.optimize import minimize
-    from scipy.special import chdtri
 
-    classes, logs = probabilities.shape[-1], _log(probabilities)
+    classes = probabilities.shape[-1]
+    logs = _log(probabilities)
     counts = np.bincount(labels, minlength=classes)
     targets = (np.eye(classes) * counts + 1)[labels] / (counts[labels, None] + classes)
-    weights = (1 / counts[labels] if balanced else np.ones(len(labels)))[:, None]
+    weights = (1 / counts[labels] if equal_classes else np.ones(len(labels)))[:, None]
     weights /= weights.sum() * len(probabilities)
 
     def loss(values: Floats) -> tuple[float, Floats]:
@@ -48,13 +55,25 @@ def fit_scaling(labels: NDArray[np.intp], probabilities: Floats, balanced: bool)
         slopes = weights * (found - targets)
         return -(weights * targets * _log(found)).sum(), np.r_[(slopes * logs).sum(), slopes.sum((0, 1))]
 
-    bounds = [(0.05, 20)] + [(0, 0) if balanced else (-20, 20)] * classes
+    bounds = [(0.05, 20)] + [(-20, 20) if with_offsets else (0, 0)] * classes
     start = np.r_[1, np.zeros(classes)]
     best = minimize(loss, start, jac=True, bounds=bounds)
-    evidence = 2 * len(labels) * (loss(start)[0] - best.fun)  # the likelihood ratio's statistic
-    trust = max(0, 1 - chdtri(1 if balanced else classes, 0.05) / max(evidence, _FLOOR))
-    scale, *offsets = (start + trust * (best.x - start)).tolist()
-    return scale, offsets
+    return Platt(float(best.x[0]), best.x[1:], float(best.fun), loss(start)[0])
+
+
+def fit_scaling(labels: NDArray[np.intp], probabilities: Floats, balanced: bool) -> tuple[float, list[float]]:
+    """The scale and offsets that calibrate `probabilities`. With `balanced`, classes weigh equally, with no offsets.
+
+    The change is shrunk towards none, and is none unless it is significant: folds that are rescaled differently for
+    no reason would rank worse together.
+    """
+    from scipy.special import chdtri
+
+    best = fit_platt(labels, probabilities, equal_classes=balanced, with_offsets=not balanced)
+    evidence = 2 * len(labels) * (best.unchanged_loss - best.loss)  # the likelihood ratio's statistic
+    freedom = 1 if balanced else probabilities.shape[-1]
+    trust = max(0, 1 - chdtri(freedom, 0.05) / max(evidence, _FLOOR))
+    return float(1 + trust * (best.scale - 1)), (trust * best.offsets).tolist()
 
 
 def conformal_thresholds(labels: NDArray[np.intp], probabilities: Floats) -> list[float]:
@@ -63,10 +82,14 @@ def conformal_thresholds(labels: NDArray[np.intp], probabilities: Floats) -> lis
     return [min(_SURE, float(each[math.floor(round((1 - COVERAGE) * (len(each) + 1), 9)) - 1])) for each in own]
 
 
-def is_uncertain(probabilities: Floats, thresholds: Floats) -> NDArray[np.bool_]:
-    """Whether the set of classes that reach their thresholds is anything but the likeliest one alone."""
-    likeliest = np.arange(probabilities.shape[-1]) == probabilities.argmax(-1, keepdims=True)
-    return ((probabilities >= thresholds) != likeliest).any(-1)
+def is_uncertain(
+    probabilities: Floats, thresholds: Floats, predicted: NDArray[np.intp] | None = None
+) -> NDArray[np.bool_]:
+    """Whether the classes that reach their thresholds are anything but the `predicted` (or likeliest) one alone."""
+    if predicted is None:
+        predicted = probabilities.argmax(-1)
+    chosen = np.arange(probabilities.shape[-1]) == np.expand_dims(predicted, -1)
+    return ((probabilities >= thresholds) != chosen).any(-1)
 
 
 class Reliability(NamedTuple):

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from wsimil.specs import Task
 from wsimil.stats.intervals import DRAWS, interval, resample
-from wsimil.stats.metrics import Floats
-from wsimil.stats.tasks import METRICS
+from wsimil.stats.metrics import Decisions, Floats
+from wsimil.stats.tasks import task_metrics
 
 _ROUNDING = 1e-12  # differences smaller than this come from floating point, not from the models
 
@@ -31,12 +31,13 @@ def paired_bootstrap(
     patients: Sequence[str],
     draws: int = DRAWS,
     task: Task = "classes",
+    decisions: tuple[Decisions | None, Decisions | None] = (None, None),
 ) -> dict[str, Difference]:
     """Compare two models' probabilities, [N, C] or [S, N, C], on the same resamples of patients.
 
     This measures the uncertainty that comes from the cohort. No p is below 2 / (draws + 1).
     """
-    models = METRICS[task](labels, first), METRICS[task](labels, second)
+    models = task_metrics(task, labels, first, decisions[0]), task_metrics(task, labels, second, decisions[1])
     values = [model.unweighted() for model in models]
     drawn = [resample(model, patients, draws) for model in models]
     return {name: _difference(values[0][name] - values[1][name], drawn[0][name] - drawn[1][name]) for name in values[0]}

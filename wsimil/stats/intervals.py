@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wsimil.specs import Task
-from wsimil.stats.metrics import Floats, Metrics, Ranking, Weighted, auc
-from wsimil.stats.tasks import METRICS
+from wsimil.stats.metrics import Decisions, Floats, Metrics, Ranking, Weighted, auc
+from wsimil.stats.tasks import task_metrics
 
 DRAWS = 2000
 _WEIGHTS_AT_ONCE = 2**18  # bounds memory, and keeps the sums in the processor's cache
@@ -26,10 +26,15 @@ class Estimate(NamedTuple):
 
 
 def bootstrap(
-    labels: ArrayLike, probabilities: ArrayLike, patients: Sequence[str], draws: int = DRAWS, task: Task = "classes"
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    patients: Sequence[str],
+    draws: int = DRAWS,
+    task: Task = "classes",
+    decisions: Decisions | None = None,
 ) -> dict[str, Estimate]:
     """Give each metric of `task` with its interval. The same rows, in any order, give the same answer."""
-    metrics = METRICS[task](labels, probabilities)
+    metrics = task_metrics(task, labels, probabilities, decisions)
     drawn = resample(metrics, patients, draws)
     return {name: Estimate(value, *interval(drawn[name])) for name, value in metrics.unweighted().items()}
 

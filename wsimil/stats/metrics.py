@@ -6,7 +6,8 @@ cohort itself. Sorting happens once, so a bootstrap costs only sums.
 
 import copy
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -92,10 +93,22 @@ class Weighted:
         return {name: float(values[0]) for name, values in self(np.ones((self.rows, 1))).items()}
 
 
-class Metrics(Weighted):
-    """Those of `measure`, and for `ordered` classes Cohen's kappa with quadratic weights."""
+class Decisions(NamedTuple):
+    """The index [S, N], among `classes`, that a decision rule predicts for each of N bags under each of S seeds."""
 
-    def __init__(self, labels: ArrayLike, probabilities: ArrayLike, ordered: bool = False) -> None:
+    classes: Sequence[str]
+    predicted: NDArray[np.intp]
+
+
+class Metrics(Weighted):
+    """Those of `measure`, and for `ordered` classes Cohen's kappa with quadratic weights.
+
+    The likeliest class is the predicted one, unless there are `decisions`, which also add `recall_<class>`.
+    """
+
+    def __init__(
+        self, labels: ArrayLike, probabilities: ArrayLike, decisions: Decisions | None = None, ordered: bool = False
+    ) -> None:
         labels, probabilities = np.asarray(labels, dtype=np.intp), np.asarray(probabilities)
         if probabilities.ndim not in (2, 3) or labels.shape != probabilities.shape[-2:-1]:
             raise ValueError(f"labels of shape {labels.shape} do not match probabilities of {probabilities.shape}")
@@ -103,9 +116,9 @@ class Metrics(Weighted):
         if ((labels < 0) | (labels >= classes)).any():
             raise ValueError(f"labels must lie between 0 and {classes - 1}")
         truth = labels[:, None] == np.arange(classes)
-        self.seeds = [
-            _Seed(truth, seed, ordered) for seed in (probabilities if probabilities.ndim == 3 else [probabilities])
-        ]
+        by_seed = probabilities if probabilities.ndim == 3 else probabilities[None]
+        names, predicted = decisions or Decisions((), by_seed.argmax(2))
+        self.seeds = [_Seed(truth, *seed, names, ordered) for seed in zip(by_seed, predicted, strict=True)]
 
     def __call__(self, weights: Floats) -> dict[str, Floats]:
         results = [seed(weights) for seed in self.seeds]
@@ -124,10 +137,18 @@ class Metrics(Weighted):
 class _Seed:
     """One model's `probabilities` [N, C] against the one-hot `truth` [N, C]."""
 
-    def __init__(self, truth: NDArray[np.bool_], probabilities: NDArray, ordered: bool) -> None:
+    def __init__(
+        self,
+        truth: NDArray[np.bool_],
+        probabilities: NDArray,
+        predicted: NDArray[np.intp],
+        names: Sequence[str],
+        ordered: bool,
+    ) -> None:
         classes = truth.shape[1]
+        self.names = names
         self.distances = np.subtract.outer(range(classes), range(classes)) ** 2 if ordered else None
-        called = probabilities.argmax(axis=1)[:, None] == np.arange(classes)
+        called = predicted[:, None] == np.arange(classes)
         self.finite = bool(np.isfinite(probabilities).all())
         self.tallies = np.stack(
             [truth.T, called.T, (truth & called).T, truth.T * (truth.argmax(1) - called.argmax(1)) ** 2]
@@ -150,6 +171,8 @@ class _Seed:
             values["kappa"] = 1 - ratio(missed.sum(0) * actual.sum(0), (actual * (self.distances @ called)).sum(0))
         if self.pooled is not None:
             values["auc_micro"] = self.pooled(weights)
+        for name, recall in zip(self.names, ratio(correct, actual), strict=False):
+            values[f"recall_{name}"] = recall
         return values if self.finite else {name: np.full(weights.shape[1], np.nan) for name in values}
 
 

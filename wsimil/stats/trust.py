@@ -1,12 +1,15 @@
-"""A model's calibrations, applied."""
+"""A model's calibrations and decision rule, applied."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wsimil.stats.calibration import is_uncertain, rescaled
+from wsimil.stats.decisions import decide
 from wsimil.stats.metrics import Floats
 from wsimil.store.model_folder import Recipe
+from wsimil.store.rows import Row
 
 
 def calibrated(recipe: Recipe, fold: int, probabilities: Floats) -> Floats:
@@ -20,8 +23,22 @@ def thresholds(recipe: Recipe, folds: Sequence[int]) -> Floats:
     return np.mean([recipe.calibrations[fold].thresholds for fold in folds], 0)
 
 
+def predicted(recipe: Recipe, folds: Sequence[int], probabilities: Floats) -> NDArray[np.intp]:
+    """The class that the model's rule predicts from the mean `probabilities` [..., C] of `folds`."""
+    return decide(probabilities, recipe.cutoffs[list(folds)].mean(0))
+
+
+def prediction_columns(recipe: Recipe, folds: Sequence[int], probabilities: Floats) -> Row:
+    """`prediction` and `p_<class>`. With no classes, `probabilities` holds just the predicted number."""
+    if recipe.numeric:
+        return {"prediction": float(probabilities[0])}
+    columns = {f"p_{name}": float(p) for name, p in zip(recipe.classes, probabilities, strict=True)}
+    return {"prediction": recipe.classes[int(predicted(recipe, folds, probabilities))], **columns}
+
+
 def uncertain(recipe: Recipe, folds: Sequence[int], probabilities: Floats) -> str:
     """`yes` or `no` for the mean `probabilities` [C] of `folds`, and empty if the model cannot say."""
     if not recipe.calibrations:
         return ""
-    return "yes" if is_uncertain(probabilities, thresholds(recipe, folds)) else "no"
+    chosen = predicted(recipe, folds, probabilities)
+    return "yes" if is_uncertain(probabilities, thresholds(recipe, folds), chosen) else "no"

@@ -1,18 +1,16 @@
 """`evaluate`: metrics with intervals, their spread over runs, and paired comparisons."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wsimil.cohort.caveats import caveats
-from wsimil.cohort.predictions import load_predictions, sheets
 from wsimil.errors import UsageError
 from wsimil.progress import log
 from wsimil.steps.batch import Paths, as_paths
 from wsimil.steps.evaluation_tables import (
-    Judged,
     TTest,
     calibration_rows,
+    comparison_notes,
     comparison_rows,
     confusion_rows,
     estimate_rows,
@@ -20,7 +18,8 @@ from wsimil.steps.evaluation_tables import (
     run_rows,
     size_rows,
 )
-from wsimil.store.model_folder import Recipe, find_model
+from wsimil.steps.results import Results, mark_stale, named_models
+from wsimil.store.model_folder import Recipe
 from wsimil.store.pretrained import pretrained_folder
 from wsimil.store.rows import Row
 from wsimil.store.workspace import PathLike, Workspace
@@ -37,6 +36,8 @@ class Evaluation:
     sizes: list[Row] = field(default_factory=list)
     calibration: list[Row] = field(default_factory=list)
     shortcuts: list[Row] = field(default_factory=list)
+    predictions: list[Row] = field(default_factory=list)
+    notes: list[Row] = field(default_factory=list)
 
 
 def evaluate(
@@ -50,8 +51,10 @@ def evaluate(
     slide_mpp: float | PathLike | None = None,
     annotations: PathLike | None = None,
     segmenter: PathLike | None = None,
+    masks: PathLike | None = None,
     t_test: TTest = "paired",
     allow_missing: bool = False,
+    allow_stale: bool = False,
     device: str = "auto",
     workers: int | None = None,
 ) -> Evaluation:
@@ -60,12 +63,12 @@ def evaluate(
     They are judged on their own held-out slides or, given `labels`, on an external cohort: `slides`, by default
     the workspace's. With `annotations`, tile scores are judged against lesion outlines too. For
     a model of structures they are an external cohort's classified outlines, and for a U-Net what it should find.
+    `slide_mpp`, `segmenter` and `masks` serve an external cohort, as in `predict`. Out-of-fold results whose labels,
+    patients or slides have been corrected since are refused, or with `allow_stale` marked in a column `stale`.
     """
     workspace = Workspace.at(store)
-    names = [None] if models is None else list(as_paths(models))
-    if not names:
-        raise UsageError("no models were given", "check the step before this one")
-    if all(unets := [name and pretrained_folder(name, workspace) for name in names]):
+    names = None if models is None else list(as_paths(models))
+    if names and all(unets := [pretrained_folder(name, workspace) for name in names]):
         from wsimil.steps.drawn import evaluate_unet  # this loads torch, which stored predictions do not need
 
         rows = []
@@ -73,44 +76,59 @@ def evaluate(
             split, found = evaluate_unet(folder, slides, annotations, labels, slide_mpp, workspace, device, workers)
             rows += estimate_rows(folder.resolve().name, split, found)
         return Evaluation(rows, [], [])
-    judged = []
-    for name, folder in named_models(names, workspace).items():
-        recipe, outlines = Recipe.load(folder / "recipe.json"), Path(annotations) if annotations else None
-        if labels or (outlines and recipe.bag == "structure"):
-            from wsimil.steps.external import External
+    folders = named_models(names, workspace)
+    recipes = {name: Recipe.load(folder / "recipe.json") for name, folder in folders.items()}
+    outlines = Path(annotations) if annotations else None
+    external = [name for name, recipe in recipes.items() if labels or (outlines and recipe.bag == "structure")]
+    given = {"slides": slides, "target": target, "event": event, "segmenter": segmenter, "masks": masks}
+    for option, value in (given | {"slide-mpp": slide_mpp}).items():
+        if value is not None and len(external) < len(folders):
+            raise UsageError(f"--{option} describes an external cohort", "name its label table with --labels")
+    results = {name: Results.load(folders[name], allow_stale, name) for name in folders if name not in external}
+    if outlines and results:
+        from wsimil.steps.tile_scores import held_out_tile_auc
 
-            cohort = External(
-                Path(labels) if labels else None, target, slides, slide_mpp, allow_missing, segmenter, event
-            )
-            predictions, tile_auc = cohort.judge(folder, workspace, outlines, device, workers)
-        elif slides or target or event or segmenter:
-            raise UsageError("an external cohort needs --labels", "see --help")
-        else:
-            predictions, tile_auc = load_predictions(folder, recipe), {}
-            if outlines:
-                from wsimil.steps.tile_scores import held_out_tile_auc
+        for name, model in results.items():
+            results[name] = replace(model, tile_auc=held_out_tile_auc(model.folder, workspace, outlines, device))
+    if external:
+        from wsimil.steps.external import External
 
-                tile_auc = held_out_tile_auc(folder, workspace, outlines, device)
-        for note in caveats(recipe, {each.seen.slide: each.seen for each in predictions}.values()):
-            log.warning("%s: %s", name, note)
-        judged.append(Judged(name, recipe, sheets(recipe, predictions), tile_auc))
-    return Evaluation(
-        [row for model in judged for row in metric_rows(model)],
-        [row for model in judged for row in run_rows(model)],
-        comparison_rows(judged[0], judged[1:], t_test),
-        [row for model in judged for row in confusion_rows(model)],
-        [row for model in judged for row in size_rows(model)],
-        [row for model in judged for row in calibration_rows(model)],
-        [
-            {"model": m.name, **each.model_dump(), "fires": "yes" if each.fires else "no"}
-            for m in judged
-            for each in m.recipe.shortcuts
+        inputs = None if slides is None else list(as_paths(slides))
+        cohort = External(
+            Path(labels) if labels else None, target, inputs, slide_mpp, allow_missing, segmenter, event, masks
+        )
+        cohort.check_encoders({name: recipes[name] for name in external})
+        for name in external:
+            results[name] = cohort.judge(name, folders[name], workspace, outlines, device, workers)
+    return tabulate([results[name] for name in folders], t_test)
+
+
+def tabulate(models: Sequence[Results], t_test: TTest = "paired") -> Evaluation:
+    """Every table, for the first model against the others. The notes are logged too."""
+    first, *others = models
+    notes = [{"model": model.name, "note": note} for model in models for note in model.notes]
+    notes += [{"model": first.name, "note": note} for note in dict.fromkeys(comparison_notes(first, others))]
+    for row in notes:
+        log.warning("%s: %s", row["model"], row["note"])
+    tables = {
+        "metrics": [row for model in models for row in metric_rows(model)],
+        "runs": [row for model in models for row in run_rows(model)],
+        "comparisons": comparison_rows(first, others, t_test),
+        "confusion": [row for model in models for row in confusion_rows(model)],
+        "sizes": [row for model in models for row in size_rows(model)],
+        "calibration": [row for model in models for row in calibration_rows(model)],
+        "shortcuts": [
+            {"model": model.name, **shortcut.model_dump(), "fires": "yes" if shortcut.fires else "no"}
+            for model in models
+            for shortcut in model.recipe.shortcuts
         ],
-    )
+        "predictions": _aligned([{"model": model.name, **row} for model in models for row in model.rows()]),
+    }
+    stale = {model.name: bool(model.staleness) for model in models}
+    return Evaluation(**{name: mark_stale(rows, stale) for name, rows in tables.items()}, notes=notes)
 
 
-def named_models(models: Sequence[PathLike | None], workspace: Workspace) -> dict[str, Path]:
-    """The models' folders by their names or, where those clash, by their paths."""
-    folders = [find_model(model, workspace) for model in models]
-    by_name = {folder.resolve().name: folder for folder in folders}
-    return by_name if len(by_name) == len(folders) else {str(folder): folder for folder in folders}
+def _aligned(rows: list[Row]) -> list[Row]:
+    """Models of different targets have different columns."""
+    empty = dict.fromkeys(column for row in rows for column in row)
+    return [empty | row for row in rows]

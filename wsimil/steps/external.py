@@ -1,6 +1,6 @@
 """Judging a model on an external cohort, none of whose patients may have shaped it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,20 +13,20 @@ from wsimil.cohort.outcomes import read_values, value_text
 from wsimil.cohort.points import read_points
 from wsimil.cohort.predictions import Prediction
 from wsimil.cohort.split import group_rows, identities
+from wsimil.cohort.staleness import Staleness, check_staleness
 from wsimil.cohort.whereabouts import nearby_labels
 from wsimil.errors import LeakError, TableError, UsageError, some
-from wsimil.progress import log
 from wsimil.slides.annotations import find_annotations
 from wsimil.slides.names import slide_id
-from wsimil.stats.intervals import Estimate
-from wsimil.steps.batch import Paths, as_paths
 from wsimil.steps.predict import Judge, Verdict
 from wsimil.steps.replay import gather_inputs
 from wsimil.steps.resolutions import SlideMpp
+from wsimil.steps.results import Results
 from wsimil.steps.sources import Found
 from wsimil.steps.tile_scores import LesionSearch, has_tile_scores, score_bag
 from wsimil.store.keys import DRAWN
 from wsimil.store.model_folder import Recipe, Seen
+from wsimil.store.slide_file import is_slide_file
 from wsimil.store.workspace import PathLike, Workspace
 
 
@@ -34,18 +34,33 @@ from wsimil.store.workspace import PathLike, Workspace
 class External:
     labels: Path | None  # or else the outlines label structures
     target: str | None
-    slides: Paths | None
+    slides: list[Path] | None
     slide_mpp: SlideMpp
     allow_missing: bool
     segmenter: PathLike | None
     event: str | None
+    masks: PathLike | None
+
+    def check_encoders(self, recipes: Mapping[str, Recipe]) -> None:
+        """A feature file is one encoder's, whereas a slide or a workspace's file serves any model."""
+        if all(is_slide_file(path) for path in self.slides or ()):
+            return
+        (first, recipe), *others = recipes.items()
+        for name, other in others:
+            if (recipe.tiles.imported or other.tiles.imported) and not _same_features(recipe, other):
+                raise UsageError(
+                    f"{first} reads {_features(recipe)} and {name} reads {_features(other)}, which differ, "
+                    "so the same --slides cannot serve both",
+                    "evaluate each with its own files; or, to compare them, import each encoder's files under "
+                    "its name with wsimil import --encoder, and leave out --slides",
+                )
 
     def judge(
-        self, folder: Path, workspace: Workspace, annotations: Path | None, device: str, workers: int | None
-    ) -> tuple[list[Prediction], dict[str, Estimate]]:
+        self, name: str, folder: Path, workspace: Workspace, annotations: Path | None, device: str, workers: int | None
+    ) -> Results:
         recipe = Recipe.load(folder / "recipe.json")
         drawn = annotations if recipe.bag == "structure" and recipe.tiles.root == DRAWN and not self.segmenter else None
-        judge = Judge(folder, workspace, self.slide_mpp, device, workers, self.segmenter, drawn)
+        judge = Judge(folder, workspace, self.slide_mpp, device, workers, self.segmenter, drawn, self.masks)
         table = self._table(recipe, annotations)
         rows = {row.slide: row for row in table.rows}
         inputs = self._inputs(table, recipe, workspace)
@@ -61,10 +76,12 @@ class External:
         lesions = annotations if recipe.bag != "structure" and has_tile_scores(recipe) else None
         search = LesionSearch(recipe, lesions) if lesions else None
         predictions: list[Prediction] = []
+        unfamiliar = {}
         for verdict in judge.verdicts(inputs, {slide: group.name for slide, group in groups.items()}):
             _refuse(folder, [file.slide for file in verdict.files if verdict.seen != "no"])
             slides = [_seen(rows[f.slide], groups[f.slide].name, f.fingerprints(), recipe) for f in verdict.files]
             predictions += _predictions(verdict, slides, table, judge.recipe)
+            unfamiliar |= {file.slide: flag for file, flag in zip(verdict.files, verdict.unfamiliar, strict=True)}
             if search:
                 for scored in score_bag(judge.ensemble, slides, verdict.files, verdict.members):
                     search.add(scored)
@@ -72,14 +89,21 @@ class External:
             raise UsageError(f"labelled slides failed: {some(judge.failed)}", "repair them, or pass --allow-missing")
         if not predictions:
             raise TableError(f"{table.path} labels none of the structures found", "check that it is in level-0 pixels")
-        return predictions, search.estimates() if search else {}
+        notes = _unfamiliar_notes(unfamiliar)
+        if failed := sorted(judge.failed):
+            notes.append(f"{len(failed)} labelled slides failed and are left out: {some(failed)}")
+        if absent := sorted(rows.keys() - {row.slide for row in present}):
+            notes.append(f"{len(absent)} rows of {table.path} match no slide and are left out: {some(absent)}")
+        tile_auc = search.estimates() if search else {}
+        staleness = Staleness(check_staleness(folder, recipe).corrections)  # its own cohort may grow and shrink
+        return Results(name, folder, recipe, predictions, staleness, tile_auc, unfamiliar, notes)
 
     def _table(self, recipe: Recipe, annotations: Path | None) -> Labels:
         """The cohort's labels, spelt as the model's classes."""
         target = self.target or (
             None if recipe.target == OUTLINE_TARGET and recipe.bag == "structure" else recipe.target
         )
-        nearby = nearby_labels(as_paths(self.slides or ()))
+        nearby = nearby_labels(self.slides or ())
         if annotations and recipe.bag == "structure":
             table = outline_labels(find_annotations(annotations), annotations, {}, self.labels or nearby, target)
         else:
@@ -109,14 +133,36 @@ class External:
         if not (self.slides or stored):
             raise UsageError(f"none of {table.path}'s slides is in {workspace.root}", "pass their folder as --slides")
         inputs = [found for found in gather_inputs(self.slides or stored, recipe) if slide_id(found[0].name) in rows]
-        absent = rows.keys() - {slide_id(path.name) for path, _ in inputs}
         lost = [] if self.slides or self.allow_missing else sorted(rows.keys() & workspace.failures().keys())
         if lost or not inputs:
             problem = f"labelled slides failed: {some(lost)}" if lost else f"no slide of {table.path} was found"
             raise UsageError(problem, "repair them, or pass --allow-missing" if lost else "check its ids and --slides")
-        if absent:
-            log.warning("%d rows of %s match no slide: %s", len(absent), table.path, some(sorted(absent)))
         return inputs
+
+
+def _features(recipe: Recipe) -> str:
+    if not recipe.tiles.imported:
+        return "slides"
+    return f"{recipe.members[0].methods[-1].notes['encoder']} features"
+
+
+def _same_features(first: Recipe, second: Recipe) -> bool:
+    """Two workspaces can give one name to different encoders, which shows in the slides that both models know."""
+    if first.members[0].methods[-1].id != second.members[0].methods[-1].id:
+        return False
+    known = {seen.slide: set(seen.fingerprints) for seen in first.slides}
+    shared = [known[seen.slide].intersection(seen.fingerprints) for seen in second.slides if seen.slide in known]
+    return not shared or any(shared)
+
+
+def _unfamiliar_notes(flags: Mapping[str, str]) -> list[str]:
+    flagged = sorted(slide for slide, flag in flags.items() if flag == "yes")
+    if not flagged:
+        return []
+    note = f"{len(flagged)} of {len(flags)} slides are unfamiliar, that is unlike the training cohort: {some(flagged)}"
+    if 2 * len(flagged) > len(flags):
+        note += ". Check that they have the model's encoder, magnification and stain before trusting these figures"
+    return [note]
 
 
 def _predictions(verdict: Verdict, slides: Sequence[Seen], table: Labels, recipe: Recipe) -> Iterator[Prediction]:

@@ -1,12 +1,13 @@
 """`fit`: train a model on every fold, and judge each fold on the slides that it never saw."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Unpack
 
+from wsimil.cohort.caveats import caveats
 from wsimil.cohort.exposure import refuse_pretrained_tests, seen_slides
 from wsimil.cohort.options import CohortOptions
 from wsimil.cohort.roster import one_workspace, read_roster
@@ -15,12 +16,17 @@ from wsimil.machine import cores
 from wsimil.models.aggregators.registry import aggregator_names
 from wsimil.models.device import pick_device
 from wsimil.models.weights import save_weights
+from wsimil.progress import log
 from wsimil.specs import RecipeName
+from wsimil.stats.decisions import Threshold
 from wsimil.steps.batch import Paths, slide_files
 from wsimil.steps.fitting.finish import finish, refresh
+from wsimil.steps.fitting.naming import Purpose, model_name, name_for_target
 from wsimil.steps.fitting.on_features import AggregatorPlan, ScorerPlan
 from wsimil.steps.fitting.on_pixels import ResizedPlan, SupervisedPlan, ThumbnailPlan
 from wsimil.steps.fitting.plan import Plan, Request
+from wsimil.steps.fitting.thresholding import check_threshold
+from wsimil.store.atomic import copy_file
 from wsimil.store.keys import digest
 from wsimil.store.model_folder import Ancestor, Member, Recipe, check_name, mark_latest, member_name, staged_model
 from wsimil.store.workspace import PathLike
@@ -48,6 +54,7 @@ def fit(
     encoder: str | None = None,
     weights: PathLike | None = None,
     calibrate: bool | None = None,
+    threshold: str | float = "balanced",
     seed: int = 0,
     repeats: int = 1,
     device: str = "auto",
@@ -58,44 +65,165 @@ def fit(
     """Cross-validate `architecture` on slide `files` (default: the whole workspace), and give the model's folder.
 
     A model that is current is left alone, and an interrupted one resumes at its unfinished fold. Probabilities are
-    calibrated unless `calibrate` is false or the recipe is the paper's.
+    calibrated unless `calibrate` is false or the recipe is the paper's. `threshold` is the rule that turns them into
+    a class: "balanced", "argmax", "sensitivity=0.95", "specificity=0.9", or the second class's probability.
     """
-    if architecture not in (known := [*aggregator_names(), *BASELINES]):
-        raise UsageError(f"there is no model {architecture!r}", f"choose from {', '.join(known)}")
-    if repeats < 1:
-        raise UsageError(f"--repeats {repeats} would train nothing", "give 1 or more")
-    name, chosen = check_name(architecture if name is None else name), pick_device(device)
-    lesions = None
-    if architecture in ("thumbnail", "supervised"):  # their bags are never structures, and their outlines are lesions
-        lesions, options["bag"] = options.pop("annotations", None), options.get("bag") or "slide"
-    elif architecture == "resized":
-        options["bag"] = options.get("bag") or "structure"
-    paths = list(slide_files(files, options.get("store")))
-    with one_workspace(paths).in_use():
-        roster = read_roster(paths, options)
-        extras = (selected, init, search_lr, lesions, encoder, weights)
-        request = Request(architecture, roster, options, recipe, settings or {}, chosen, workers or cores(), *extras)
-        plan = BASELINES.get(architecture, AggregatorPlan)(request)
-        seeds, workspace = range(seed, seed + repeats), roster.workspace
-        calibrate = recipe != "paper" if calibrate is None else calibrate
-        key = _key(architecture, plan, seeds, calibrate != (recipe != "paper"))
-        ancestors = distinct([*plan.ancestors, *lineage_of(plan.methods, workspace.encoders)])
-        refuse_pretrained_tests(ancestors, seen_slides(plan.cohort))
-        with staged_model(workspace, name, "recipe.json", key, force) as staged:
-            if staged:
-                described = _recipe(architecture, plan, key, _train(plan, seeds, staged), ancestors)
-                finish(staged, described, plan.cohort, request, calibrate)
-            else:
-                refresh(workspace.models / name, plan.cohort, request)
-        mark_latest(workspace.models / name, workspace)
-    return workspace.models / name
-
-
-def _key(architecture: str, plan: Plan, seeds: range, calibration_changed: bool) -> str:
-    settings = (architecture, plan.options, plan.training, plan.selection and plan.selection.model_dump(), list(seeds))
-    return digest(
-        VERSION, settings, plan.cohort.id, plan.cohort.bag, plan.inputs, *["calibration"] * calibration_changed
+    job = FitJob(
+        architecture,
+        files,
+        name=name,
+        recipe=recipe,
+        settings=settings,
+        selected=selected,
+        init=init,
+        search_lr=search_lr,
+        encoder=encoder,
+        weights=weights,
+        calibrate=calibrate,
+        threshold=threshold,
+        seed=seed,
+        repeats=repeats,
+        device=device,
+        workers=workers,
+        force=force,
+        **options,
     )
+    return job.run()
+
+
+def fit_targets(
+    targets: Sequence[str | None], architecture: str, files: Paths | None, name: str | None, **options: Any
+) -> Iterator[Path]:
+    """`fit` for each of `targets`, with all of its other keywords. None is trained unless all are accepted."""
+    paths = list(slide_files(files, options["store"]))
+    targets = list(dict.fromkeys(targets))
+    jobs = []
+    for target in targets:
+        own_name = name_for_target(name, target) if name and target and len(targets) > 1 else name
+        jobs.append(FitJob(architecture, paths, name=own_name, target=target, **options))
+    while jobs:
+        yield jobs.pop(0).run()  # a finished job's bags are freed before the next reads its own
+
+
+class _NameTaken(Exception):
+    """While this fit waited for a name, a model of another target took it."""
+
+
+class FitJob:
+    """One model to fit. Making the job checks the request, and `run` is what changes the workspace."""
+
+    def __init__(
+        self,
+        architecture: str,
+        files: Paths | None,
+        *,
+        name: str | None,
+        recipe: RecipeName,
+        settings: Mapping[str, Any] | None,
+        selected: bool,
+        init: PathLike | None,
+        search_lr: bool,
+        encoder: str | None,
+        weights: PathLike | None,
+        calibrate: bool | None,
+        threshold: str | float,
+        seed: int,
+        repeats: int,
+        device: str,
+        workers: int | None,
+        force: bool,
+        **options: Unpack[CohortOptions],
+    ) -> None:
+        if architecture not in (known := [*aggregator_names(), *BASELINES]):
+            raise UsageError(f"there is no model {architecture!r}", f"choose from {', '.join(known)}")
+        if repeats < 1:
+            raise UsageError(f"--repeats {repeats} would train nothing", "give 1 or more")
+        if seed < 0:
+            raise UsageError(f"--seed cannot be {seed}", "give 0 or more")
+        self._given_name = name if name is None else check_name(name)
+        self._threshold = Threshold.parse(threshold)
+        self._calibrate = recipe != "paper" if calibrate is None else bool(calibrate)
+        self._seeds = range(seed, seed + repeats)
+        self._force = force
+        chosen = pick_device(device)
+        lesions = None
+        if architecture in ("thumbnail", "supervised"):  # their bags are never structures, and outlines are lesions
+            lesions = options.pop("annotations", None)
+            options["bag"] = options.get("bag") or "slide"
+        elif architecture == "resized":
+            options["bag"] = options.get("bag") or "structure"
+        paths = list(slide_files(files, options.get("store")))
+        self._workspace = one_workspace(paths)
+        with self._workspace.in_use():
+            roster = read_roster(paths, options)
+            extras = (selected, init, search_lr, lesions, encoder, weights)
+            self._request = Request(
+                architecture, roster, options, recipe, settings or {}, chosen, workers or cores(), *extras
+            )
+            self._plan = BASELINES.get(architecture, AggregatorPlan)(self._request)
+            self._ancestors = distinct(
+                [*self._plan.ancestors, *lineage_of(self._plan.methods, self._workspace.encoders)]
+            )
+        check_threshold(self._threshold, self._plan.cohort)
+        refuse_pretrained_tests(self._ancestors, seen_slides(self._plan.cohort))
+        self._name()  # a name that another target's model has is refused now
+
+    def run(self) -> Path:
+        with self._workspace.in_use():
+            folder = None
+            while folder is None:
+                with suppress(_NameTaken):
+                    folder = self._publish(self._name())
+            mark_latest(folder, self._workspace)
+        recipe = Recipe.load(folder / "recipe.json")
+        log.info("The model %s %s", folder.name, recipe.summary)
+        for note in caveats(recipe, recipe.slides):
+            log.warning("%s: %s", folder.name, note)
+        return folder
+
+    def _name(self) -> str:
+        purpose = Purpose(self._plan.cohort.target, self._plan.cohort.apart)
+        return model_name(self._given_name, self._request.architecture, purpose, self._workspace)
+
+    def _publish(self, name: str) -> Path:
+        plan = self._plan
+        architecture = self._request.architecture
+        folder = self._workspace.models / name
+        training_key = _training_key(architecture, plan, self._seeds)
+        key = digest(training_key, self._calibrate, str(self._threshold))
+        with staged_model(self._workspace, name, "recipe.json", key, self._force) as staged:
+            if self._name() != name:
+                raise _NameTaken
+            if staged is None:
+                refresh(folder, plan.cohort, self._request)
+                return folder
+            if self._given_name is None and name != architecture:
+                log.info("%s is a model of another target or split, so this one is called %s", architecture, name)
+            if not self._force:
+                _reuse_members(folder, staged, training_key)
+            members = _train(plan, self._seeds, staged)
+            recipe = _recipe(architecture, plan, key, training_key, members, self._ancestors)
+            finish(staged, recipe, plan.cohort, self._request, self._calibrate, self._threshold)
+        return folder
+
+
+def _training_key(architecture: str, plan: Plan, seeds: range) -> str:
+    settings = (architecture, plan.options, plan.training, plan.selection and plan.selection.model_dump(), list(seeds))
+    return digest(VERSION, settings, plan.cohort.id, plan.cohort.bag, plan.inputs)
+
+
+def _reuse_members(earlier: Path, staged: Path, training_key: str) -> None:
+    """Another calibration or decision rule needs no new weights."""
+    if not (earlier / "recipe.json").exists():
+        return
+    recipe = Recipe.load(earlier / "recipe.json")
+    if (recipe.training_key or recipe.key) != training_key:
+        return
+    log.info("Only the calibration or the decision rule differs from %s's, so nothing is trained", earlier.name)
+    for member in recipe.members:
+        for suffix in (".safetensors", ".json"):
+            file = member_name(member.seed, member.fold) + suffix
+            copy_file(earlier / file, staged / file, staged)
 
 
 def _train(plan: Plan, seeds: range, folder: Path) -> list[Member]:
@@ -111,10 +239,13 @@ def _train(plan: Plan, seeds: range, folder: Path) -> list[Member]:
     return members
 
 
-def _recipe(architecture: str, plan: Plan, key: str, members: list[Member], ancestors: list[Ancestor]) -> Recipe:
+def _recipe(
+    architecture: str, plan: Plan, key: str, training_key: str, members: list[Member], ancestors: list[Ancestor]
+) -> Recipe:
     cohort = plan.cohort
     return Recipe(
         key=key,
+        training_key=training_key,
         versions=dict(_versions("wsimil", "torch", "timm", "openslide-python")),
         architecture=architecture,
         options=plan.options,

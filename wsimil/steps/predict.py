@@ -12,21 +12,22 @@ from numpy.typing import NDArray
 from wsimil.cohort.bags import Spot
 from wsimil.cohort.exposure import Exposure
 from wsimil.cohort.labels import read_patients
-from wsimil.cohort.predictions import verdict
 from wsimil.cohort.split import identities, person
+from wsimil.cohort.staleness import check_staleness
 from wsimil.errors import SlideError, TableError, UsageError, some
 from wsimil.machine import cores
 from wsimil.models.device import pick_device
 from wsimil.progress import log, meter
 from wsimil.slides.names import slide_id
 from wsimil.slides.tissue_files import find_masks
-from wsimil.stats.trust import uncertain
+from wsimil.stats.scoring import NO_BETTER_THAN_CHANCE
+from wsimil.stats.trust import prediction_columns, uncertain
 from wsimil.steps.batch import Paths, Tally
 from wsimil.steps.replay import Replay, arriving_inputs
 from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.steps.segment import UnetFinder, named_finder
 from wsimil.steps.sources import Found
-from wsimil.steps.spreading.spread import is_spread, spread
+from wsimil.steps.spreading.spread import ALL_GPUS, is_spread, spread
 from wsimil.steps.spreading.worker import once
 from wsimil.store.keys import DRAWN, MASKED, TISSUE
 from wsimil.store.model_folder import Recipe, find_model
@@ -86,9 +87,12 @@ def predict(
     `shard` ("2/8", counting from 1) keeps one part of the slides, and `ray` is a cluster's address or "local".
     """
     if is_spread(shard, ray, device):
+        if shard is None or ray is not None or device == ALL_GPUS:  # workers pass on only their warnings
+            _introduce(find_model(model, Workspace.at(store)))
         return spread(predict, locals(), Predictions())
     workspace = Workspace.at(store)
     folder = find_model(model, workspace)
+    once("introduction", lambda: _introduce(folder))
     judge = once("judge", lambda: Judge(folder, workspace, slide_mpp, device, workers, segmenter, annotations, masks))
     patients = read_patients(Path(labels)) if labels else nearby_patients(judge.recipe)
     if judge.recipe.bag == "patient" and not labels:
@@ -99,7 +103,7 @@ def predict(
         places = [spot._asdict() for spot in found.spots] or [{}]
         folds = [judge.recipe.members[index].fold for index in found.members]
         rows = [
-            {"slide": file.slide, **verdict(judge.recipe.classes, each), **place, "seen": found.seen}
+            {"slide": file.slide, **prediction_columns(judge.recipe, folds, each), **place, "seen": found.seen}
             | {"uncertain": uncertain(judge.recipe, folds, each), "unfamiliar": unfamiliar}
             for file, unfamiliar in zip(found.files, found.unfamiliar, strict=True)
             for place, each in zip(places, found.probabilities.mean(0), strict=True)
@@ -112,6 +116,18 @@ def predict(
     if strange := {row["slide"]: None for row in result.rows if row["unfamiliar"] == "yes"}:
         log.warning("%d slides are unlike the training cohort, so do not trust them: %s", len(strange), some(strange))
     return result
+
+
+def _introduce(folder: Path) -> None:
+    """Say which model answers, what it predicts, and whether it should be trusted."""
+    name = folder.resolve().name
+    recipe = Recipe.load(folder / "recipe.json")
+    log.info("The model %s %s", name, recipe.summary)
+    if corrections := check_staleness(folder, recipe).corrections:
+        log.warning("%s is stale: %s. Run wsimil fit again", name, "; ".join(corrections))
+    for note in recipe.notes:
+        if NO_BETTER_THAN_CHANCE in note:
+            log.warning("%s: %s", name, note)
 
 
 def nearby_patients(recipe: Recipe) -> dict[str, str]:
@@ -156,8 +172,12 @@ class Judge:
             self.recipe = self.recipe.on(finder.method)
         elif regions.of_structures and regions != DRAWN:
             finder = UnetFinder(regions, folder / regions.weights_name, device, workers)
+        if str(masks) == "none":
+            masks = None
+            if regions == MASKED:
+                self.recipe = self.recipe.on(TISSUE)
         if masks:
-            if regions not in (TISSUE, MASKED) or self.recipe.architecture == "thumbnail":
+            if not regions.of_tissue or self.recipe.architecture == "thumbnail":
                 raise UsageError(f"{folder.name} does not cut its own tiles from tissue", "leave out --masks")
             self.recipe = self.recipe.on(MASKED)
         self.ensemble = Ensemble(folder, self.recipe, pick_device(device))

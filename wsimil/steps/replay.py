@@ -19,6 +19,7 @@ from wsimil.steps.segment import DrawnFinder, Finder, Segmenter
 from wsimil.steps.sources import Found, gather_slides, refuse_namesake
 from wsimil.steps.tile import Tiler, with_whole_slide_tile
 from wsimil.steps.tile_structures import with_structure_tiles
+from wsimil.store.atomic import copy_file
 from wsimil.store.foreign import find_bags
 from wsimil.store.keys import DRAWN, MASKED, WHOLE_SLIDE, Method, unique
 from wsimil.store.model_folder import Recipe
@@ -139,7 +140,10 @@ class Replay:
         if stored:  # a link lends its resolution and results; a commit replaces the link and never its target
             path = stored.require_source() if named else path
             scratch.slide_path(stored.slide).parent.mkdir(exist_ok=True)
-            scratch.slide_path(stored.slide).symlink_to(stored.path.absolute())
+            try:
+                scratch.slide_path(stored.slide).symlink_to(stored.path.absolute())
+            except OSError:  # Windows asks for a privilege
+                copy_file(stored.path, scratch.slide_path(stored.slide))
         if recipe.tiles.of_structures:
             return self._structures(path, methods, scratch)
         spec, masks = TileSpec(**recipe.tiles.settings), self.masks

@@ -68,6 +68,7 @@ def held_out_scores(ensemble: Ensemble, workspace: Workspace) -> Iterator[Scored
 
 def _unchanged(seen: Seen, workspace: Workspace, recipe: Recipe, members: Sequence[int]) -> SlideFile:
     file = workspace.slide_file(seen.slide)
+    file.source_path()  # a replaced slide does not get its predecessor's scores
     results = [file.find(method) for index in members for method in recipe.members[index].methods]
     if not all(result and result.fingerprint in seen.fingerprints for result in results):
         raise UsageError(

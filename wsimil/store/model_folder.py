@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from wsimil.errors import StoreError, UsageError, some
@@ -18,6 +20,7 @@ from wsimil.store.keys import Method
 from wsimil.store.workspace import PathLike, Workspace
 
 FORMAT_VERSION = 1
+_SIGNS_OF_A_MODEL = ("recipe.json", "pretrained.json", "seed0-fold0.safetensors")
 
 
 class Record(BaseModel, frozen=True):
@@ -49,6 +52,7 @@ class Seen(Record, frozen=True):
     label: str
     fingerprints: list[str]
     roles: str
+    signatures: list[str] = []  # by which near copies are recognised
     structures: int = 0  # how many are labelled, where they are the bags
 
     @property
@@ -89,6 +93,13 @@ class Calibration(Record, frozen=True):
     thresholds: list[float]
 
 
+class DecisionRule(Record, frozen=True):
+    """By fold, each class's cutoff. The predicted class has the highest ratio of calibrated probability to cutoff."""
+
+    threshold: str  # as given by --threshold
+    cutoffs: list[list[float]]
+
+
 class Shortcut(Record, frozen=True):
     """How well an incidental trait of the slides predicts their labels, and how often chance does as well."""
 
@@ -110,6 +121,7 @@ class Recipe(Record, frozen=True):
 
     format_version: int = FORMAT_VERSION
     key: str
+    training_key: str = ""  # of the weights alone, whatever the calibration and the decision rule
     versions: dict[str, str]
     architecture: str
     options: dict[str, Any]
@@ -128,10 +140,12 @@ class Recipe(Record, frozen=True):
     event: str | None = None
     apart: str | None = None  # what no two folds share, besides patients
     calibrations: list[Calibration] = []  # by fold
+    decision: DecisionRule | None = None  # with none, the likeliest class is predicted
     shortcuts: list[Shortcut] = []
     sites: str = ""  # a hash of those that the shortcut check saw
     knows_familiar: bool = False
     notes: list[str] = []
+    geometries: list[dict[str, Any]] = []  # the tile sizes and resolutions that imported features state
     left_out: dict[str, str] = {}  # labelled slides that failed, and why
 
     @property
@@ -145,6 +159,29 @@ class Recipe(Record, frozen=True):
     @property
     def ranks_upwards(self) -> bool:
         return ranks_upwards(self.task, self.has_normal)
+
+    @property
+    def cutoffs(self) -> NDArray[np.float64]:
+        """The decision rule's, [folds, C]."""
+        if self.decision:
+            return np.array(self.decision.cutoffs)
+        classes = len(self.classes) or 1
+        return np.full((self.folds, classes), 1 / classes)
+
+    @property
+    def summary(self) -> str:
+        """What the model predicts and by which rule, to follow its name."""
+        if self.numeric:
+            return f"predicts {'the risk behind ' if self.task == 'survival' else ''}{self.target}"
+        said = f"predicts {self.target} ({', '.join(self.classes)})"
+        if self.decision is None or self.decision.threshold == "argmax":
+            return f"{said} as the likeliest class"
+        cutoffs = self.cutoffs.mean(0)
+        if len(self.classes) == 2:
+            rule = f"{self.classes[1]} above a probability of about {cutoffs[1]:.2g}"
+        else:
+            rule = "the class with the highest ratio of probability to " + ", ".join(f"{c:.2g}" for c in cutoffs)
+        return f"{said}: {rule} (--threshold {self.decision.threshold})"
 
     @property
     def tile_um(self) -> float:
@@ -195,6 +232,8 @@ def staged_model(workspace: Workspace, name: str, record: str, key: str, force: 
     """
     folder, staged = workspace.models / name, workspace.models / f".{name}.{key}.partial"
     with workspace.lock(f"model-{name}"):
+        if folder.exists() and not any((folder / file).exists() for file in _SIGNS_OF_A_MODEL):
+            raise UsageError(f"{folder} exists, and is not a model of wsimil's", "choose another --name, or move it")
         if not force and (folder / record).exists() and _Keyed.load(folder / record).key == key:
             log.info("%s is current", folder)
             yield None

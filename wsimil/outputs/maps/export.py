@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
@@ -18,16 +17,15 @@ from wsimil.outputs.maps.mapper import Mapper
 from wsimil.outputs.maps.pictures import open_pictures
 from wsimil.outputs.maps.qupath import as_qupath
 from wsimil.outputs.maps.slide_map import SlideMap
+from wsimil.outputs.ownership import users_files
 from wsimil.progress import log, meter
 from wsimil.slides.names import slide_id
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
 from wsimil.steps.resolutions import SlideMpp
+from wsimil.steps.results import Results
 from wsimil.store.atomic import write_bytes
 from wsimil.store.model_folder import find_model
 from wsimil.store.workspace import PathLike, Workspace
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 FORMATS = ("png", "svg")
 
@@ -38,11 +36,14 @@ def export_heatmaps(
     output: PathLike,
     model: PathLike | None = None,
     format: str = "png",
+    force: bool = False,
     store: PathLike | None = None,
     labels: PathLike | None = None,
     segmenter: PathLike | None = None,
     annotations: PathLike | None = None,
+    masks: PathLike | None = None,
     slide_mpp: SlideMpp = None,
+    allow_stale: bool = False,
     device: str = "auto",
     workers: int | None = None,
     on_done: OnDone = None,
@@ -50,22 +51,29 @@ def export_heatmaps(
     """Write `<slide>.heatmap.png` and `<slide>.gallery.png` into `output`, from folds that never saw the slide.
 
     `slides` are ids in the workspace or paths of new slides; by default, the cohort of `model` (default: the latest).
-    `labels`, `segmenter`, `annotations` and `slide_mpp` serve new slides, as in `predict`.
+    `labels`, `segmenter`, `annotations`, `masks` and `slide_mpp` are as in `predict`. A file that wsimil did not
+    write, or that was edited since, is replaced only with `force`. The cohort's maps are refused once its labels,
+    patients or slides have been corrected; with `allow_stale` their captions say so instead.
     """
     if format not in FORMATS:
         raise UsageError(f"there is no format {format!r}", f"choose from {', '.join(FORMATS)}")
 
-    def save(figure: "Figure", stem: str) -> Path:
-        write_bytes(path := Path(output, f"{stem}.{format}"), render(figure, format))
-        return path
-
     def write(map: SlideMap) -> Iterator[Path]:
+        paths = [Path(output, f"{map.slide}.{kind}.{format}") for kind in ("heatmap", "gallery")]
         with open_pictures(map) as pictures:
-            yield save(draw_heatmap(map, pictures), f"{map.slide}.heatmap")
+            if not force and (taken := users_files(paths if pictures else paths[:1])):
+                raise SlideError(
+                    f"{taken[0]} exists, and is not as wsimil wrote it", "choose another --output, or pass --force"
+                )
+            write_bytes(paths[0], render(draw_heatmap(map, pictures), format))
+            yield paths[0]
             if pictures:
-                yield save(draw_gallery(map, pictures), f"{map.slide}.gallery")
+                write_bytes(paths[1], render(draw_gallery(map, pictures), format))
+                yield paths[1]
 
-    request = _Request(slides, model, store, labels, segmenter, annotations, slide_mpp, device, workers)
+    request = _Request(
+        slides, model, store, labels, segmenter, annotations, masks, slide_mpp, allow_stale, device, workers
+    )
     return request.run(write, on_done, "their maps have no picture and no gallery")
 
 
@@ -80,7 +88,9 @@ def export_geojson(
     labels: PathLike | None = None,
     segmenter: PathLike | None = None,
     annotations: PathLike | None = None,
+    masks: PathLike | None = None,
     slide_mpp: SlideMpp = None,
+    allow_stale: bool = False,
     device: str = "auto",
     workers: int | None = None,
     on_done: OnDone = None,
@@ -99,15 +109,17 @@ def export_geojson(
         write_bytes(path, content)
         yield path
 
-    request = _Request(slides, model, store, labels, segmenter, annotations, slide_mpp, device, workers)
+    request = _Request(
+        slides, model, store, labels, segmenter, annotations, masks, slide_mpp, allow_stale, device, workers
+    )
     return request.run(write, on_done, "their objects will be out of place if QuPath crops the slides to their bounds")
 
 
 def small_heatmaps(
-    folder: Path, workspace: Workspace, slides: Iterable[str], *, width_px: int = 560, device: str = "auto"
+    results: Results, workspace: Workspace, slides: Iterable[str], *, width_px: int = 560, device: str = "auto"
 ) -> dict[str, bytes | str]:
     """For each of the workspace's `slides`, a JPEG of its heatmap and legend, or else the reason why there is none."""
-    mapper, found = Mapper(folder, workspace, device), dict[str, bytes | str]()
+    mapper, found = Mapper(results, workspace, device), dict[str, bytes | str]()
     for slide in slides:
         try:
             mapper.require_maps()
@@ -130,15 +142,22 @@ class _Request:
     labels: PathLike | None
     segmenter: PathLike | None
     annotations: PathLike | None
+    masks: PathLike | None
     slide_mpp: SlideMpp
+    allow_stale: bool
     device: str
     workers: int | None
 
     def run(self, write: Callable[[SlideMap], Iterator[Path]], on_done: OnDone, if_absent: str) -> Outcome:
         workspace, tally, absent = Workspace.at(self.store), Tally("export", on_done, record=False), []
-        mapper = Mapper(find_model(self.model, workspace), workspace, self.device)
+        results = Results.load(find_model(self.model, workspace), allow_stale=True)
+        mapper = Mapper(results, workspace, self.device)
         mapper.require_maps()
         cohort, others = self._sorted(mapper)
+        if cohort and not self.allow_stale:
+            results.staleness.refuse(results.name)
+        log.info("The model %s %s", results.name, results.recipe.summary)
+        results.warn()
         with meter("Exporting", "slides", 0 if others else len(cohort)) as progress:
             for maps in (mapper.held_out(cohort, tally), self._new(mapper, others, tally)):
                 for map in maps:
@@ -152,7 +171,7 @@ class _Request:
         return tally.outcome
 
     def _sorted(self, mapper: Mapper) -> tuple[list[str], list[Path]]:
-        """The ids of the cohort's slides, and the paths of the others. Other structures make any slide another."""
+        """The ids of the cohort's slides, and the paths of the others. Under new-slide options, all are others."""
         workspace = mapper.workspace
         stored = {path.stem: path for path in workspace.slide_paths()}
         if self.slides is None and not stored.keys() & mapper.cohort.keys():
@@ -168,7 +187,7 @@ class _Request:
         ids = {path: slide or names.get(path.resolve()) for path, slide in ids.items()}
         if unknown := [p for p, slide in ids.items() if not slide and not p.exists() and slide_id(p.name) == str(p)]:
             raise UsageError(f"{some(unknown)} is neither a slide's id nor a path", "see wsimil ls for the ids")
-        known = {} if self.segmenter or self.annotations else mapper.cohort
+        known = {} if self.segmenter or self.annotations or self.masks or self.slide_mpp else mapper.cohort
         cohort = list(dict.fromkeys(slide for slide in ids.values() if slide and slide in known))
         return cohort, [workspace.slide_path(s) if s else path for path, s in ids.items() if s not in known]
 
@@ -178,7 +197,7 @@ class _Request:
         from wsimil.steps.predict import Judge, nearby_patients  # the cohort has no use for the encoders
         from wsimil.steps.replay import gather_inputs
 
-        options = (self.slide_mpp, self.device, self.workers, self.segmenter, self.annotations)
+        options = (self.slide_mpp, self.device, self.workers, self.segmenter, self.annotations, self.masks)
         judge = Judge(mapper.folder, mapper.workspace, *options)
         patients = read_patients(Path(self.labels)) if self.labels else nearby_patients(judge.recipe)
         yield from mapper.judged(judge, gather_inputs(paths, judge.recipe), patients, tally)

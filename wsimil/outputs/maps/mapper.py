@@ -4,22 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wsimil.cohort.predictions import verdict
 from wsimil.errors import SlideError, UsageError
 from wsimil.models.device import pick_device
 from wsimil.outputs.maps.scales import interpret
 from wsimil.outputs.maps.slide_map import Classified, SlideMap
-from wsimil.outputs.tables import export_predictions
 from wsimil.slides.structures import Layout
-from wsimil.stats.trust import uncertain
+from wsimil.stats.trust import predicted, prediction_columns, uncertain
 from wsimil.steps.batch import Tally
+from wsimil.steps.results import Results
 from wsimil.steps.tile_scores import has_tile_scores, held_out_bags, open_held_out
-from wsimil.store.model_folder import Recipe
 from wsimil.store.rows import Row
 from wsimil.store.slide_file import SlideFile
 from wsimil.store.workspace import Workspace
@@ -35,10 +32,14 @@ _HELD_OUT = "slide held out"
 class Mapper:
     """A model, loaded once. A slide's failure goes to the `tally`, and stops no other."""
 
-    def __init__(self, folder: Path, workspace: Workspace, device: str) -> None:
-        self.folder, self.workspace, self._device = folder, workspace, device
-        self.recipe = Recipe.load(folder / "recipe.json")
-        self._ensemble, self._bags = Ensemble(folder, self.recipe, pick_device(device)), held_out_bags(self.recipe)
+    def __init__(self, results: Results, workspace: Workspace, device: str) -> None:
+        self.results = results
+        self.folder = results.folder
+        self.recipe = results.recipe
+        self.workspace = workspace
+        self._device = device
+        self._ensemble = Ensemble(self.folder, self.recipe, pick_device(device))
+        self._bags = held_out_bags(self.recipe)
         self.cohort = {seen.slide: name for name, slides in self._bags.items() for seen in slides}  # each one's bag
 
     def require_maps(self) -> None:
@@ -60,7 +61,8 @@ class Mapper:
                 _fail(asked, error.problem, error.fix, tally)
                 continue
             for slide in asked:
-                yield replace(maps[slide], caption=self._caption(self._predictions.get(slide), _HELD_OUT))
+                caption = self._caption(self._predictions.get(slide), self._folds(members), _HELD_OUT)
+                yield _captioned(maps[slide], caption, bool(self.results.staleness))
 
     def judged(
         self, judge: "Judge", inputs: Sequence["Found"], patients: Mapping[str, str], tally: Tally
@@ -75,12 +77,14 @@ class Mapper:
             except SlideError as error:
                 _fail(slides, error.problem, error.fix, tally)
                 continue
-            mean, folds = found.probabilities.mean(0)[0], [self.recipe.members[i].fold for i in found.members]
-            row = verdict(self.recipe.classes, mean) | {"uncertain": uncertain(self.recipe, folds, mean)}
+            mean = found.probabilities.mean(0)[0]
+            folds = self._folds(found.members)
+            row = prediction_columns(self.recipe, folds, mean) | {"uncertain": uncertain(self.recipe, folds, mean)}
             for slide, unfamiliar in zip(slides, found.unfamiliar, strict=True):
                 exposure = "new slide" if found.seen == "no" else _HELD_OUT
                 exposure += ", unlike its cohort" * (unfamiliar == "yes")
-                yield replace(maps[slide], caption=self._caption(None if found.spots else row, exposure))
+                caption = self._caption(None if found.spots else row, folds, exposure)
+                yield _captioned(maps[slide], caption, bool(self.results.staleness.corrections))
         tally.outcome.failed |= judge.failed
 
     def one(self, slide: str) -> SlideMap:
@@ -105,17 +109,30 @@ class Mapper:
 
     @cached_property
     def _predictions(self) -> dict[str, Row]:
-        rows = export_predictions(self.folder, store=self.workspace.root) if self.recipe.bag != "structure" else []
+        rows = self.results.rows() if self.recipe.bag != "structure" else []
         return {row["slide"]: row for row in rows}
 
-    def _caption(self, row: Row | None, exposure: str) -> str:
+    def _folds(self, members: Sequence[int]) -> list[int]:
+        return [self.recipe.members[index].fold for index in members]
+
+    def _caption(self, row: Row | None, folds: list[int], exposure: str) -> str:
         parts = [f"Label: {row['label']}"] if row and "label" in row else []
         if row and self.recipe.numeric:
             parts.append(f"Prediction: {row['prediction']:.3g}")
         elif row:
-            doubt = ", uncertain" * (row["uncertain"] == "yes")
-            parts.append(f"Prediction: {row['prediction']} (p = {row['p_' + row['prediction']]:.2f}{doubt})")
+            probability = row[f"p_{row['prediction']}"]
+            details = [f"p = {probability:.2f}"]
+            if probability < max(row[f"p_{name}"] for name in self.recipe.classes):
+                cutoff = self.recipe.cutoffs[folds].mean(0)[self.recipe.classes.index(row["prediction"])]
+                details.append(f"cutoff {cutoff:.2f}")
+            if row["uncertain"] == "yes":
+                details.append("uncertain")
+            parts.append(f"Prediction: {row['prediction']} ({', '.join(details)})")
         return "   ·   ".join([*parts, f"Model: {self.folder.resolve().name}, {exposure}"])
+
+
+def _captioned(map: SlideMap, caption: str, stale: bool) -> SlideMap:
+    return replace(map, caption=f"Stale   ·   {caption}" if stale else caption, stale=stale)
 
 
 def _fail(slides: Iterable[str], problem: str, fix: str, tally: Tally) -> None:
@@ -138,7 +155,8 @@ def _maps(
         bags = maps[0].tiles.region
         if probabilities is None:
             probabilities = ensemble.probabilities(files[0].slide, files, members).mean(0)
-        maps = [replace(maps[0], classified=Classified(recipe.classes, probabilities))]
+        chosen = predicted(recipe, [recipe.members[index].fold for index in members], probabilities)
+        maps = [replace(maps[0], classified=Classified(recipe.classes, probabilities, chosen))]
     if has_tile_scores(recipe):
         scores = interpret(recipe, ensemble.tile_scores(files, members), bags)
         maps = [replace(each, scores=scores.rows(slice(*ends[i : i + 2]))) for i, each in enumerate(maps)]

@@ -35,7 +35,8 @@ def as_qupath(map: SlideMap, origin: tuple[int, int], hot: float | None = None) 
         features += _hot_regions(shapes, map.scores, map.scores.scale.hot if hot is None else hot, shift)
     if map.scores:
         features += _tiles(shapes, map.scores, shift)
-    return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n").encode()
+    start = '{"type":"FeatureCollection","stale":true,' if map.stale else '{"type":"FeatureCollection",'
+    return (start + '"features":[\n' + ",\n".join(features) + "\n]}\n").encode()
 
 
 def _tile_shapes(map: SlideMap) -> NDArray[np.object_]:

@@ -33,14 +33,11 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Classified:
-    """The class `probabilities` [R, C] of a slide's structures."""
+    """The class `probabilities` [R, C] of a slide's structures, and the class [R] that the model's rule predicts."""
 
     classes: tuple[str, ...]
     probabilities: Floats
-
-    @cached_property
-    def predicted(self) -> NDArray[np.intp]:
-        return self.probabilities.argmax(1)
+    predicted: NDArray[np.intp]
 
     @property
     def counts(self) -> list[int]:
@@ -65,6 +62,7 @@ class SlideMap:
     scores: Scores | None = None
     classified: Classified | None = None
     caption: str = ""  # the label and the prediction, and whose they are
+    stale: bool = False  # the model's inputs have changed since it was fitted
 
     @classmethod
     def of(cls, file: SlideFile, tiles: Result) -> Self:

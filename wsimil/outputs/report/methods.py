@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from wsimil.stats.calibration import COVERAGE
+from wsimil.stats.decisions import Threshold
 from wsimil.stats.intervals import DRAWS
 from wsimil.store.keys import DRAWN, MASKED, Method
 from wsimil.store.model_folder import Recipe
@@ -129,10 +130,22 @@ def _evaluation(recipe: Recipe) -> Iterator[str]:
             f"In {len(changed)} of the folds, probabilities were calibrated by shrunken "
             f"{'Platt' if any(changed[0].offsets) else 'temperature'} scaling on the other folds' held-out predictions."
         )
+    if recipe.decision:
+        yield _decision_rule(recipe.decision.threshold, recipe.classes)
     if recipe.calibrations:
         yield f"Uncertainty was flagged by class-conditional cross-conformal prediction at {COVERAGE:.0%} coverage."
     yield f"Intervals are 95% percentiles of {DRAWS:,} bootstrap resamples of patients."
     yield f"Software: {_listed([f'{name} {version}' for name, version in recipe.versions.items()], 'and')}."
+
+
+def _decision_rule(threshold: str, classes: tuple[str, ...]) -> str:
+    rule = Threshold.parse(threshold)
+    if rule.kind == "argmax":
+        return "The likeliest class was predicted."
+    if rule.kind == "probability":
+        return f"A probability of {classes[1]} above {rule.value:g} was predicted as {classes[1]}."
+    aim = "weigh the classes equally" if rule.kind == "balanced" else f"reach a {rule.kind} of {rule.value:g}"
+    return f"Each fold's decision threshold was set to {aim}, using only the other folds' held-out predictions."
 
 
 def _listed(words: tuple[str, ...] | list[str], last: str) -> str:

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wsimil.cohort.caveats import caveats
-from wsimil.cohort.predictions import Sheet, load_predictions, sheets
+from wsimil.cohort.predictions import Sheet
 from wsimil.errors import UsageError
 from wsimil.outputs.drawing import render
 from wsimil.outputs.figures import draw_accuracy_by_size, draw_confusion, draw_sizes
 from wsimil.outputs.outcome_figures import draw_outcome
 from wsimil.outputs.report.curves import draw_curves, draw_learning
 from wsimil.outputs.report.methods import methods_paragraph
-from wsimil.outputs.tables import export_predictions
 from wsimil.stats.breakdown import by_size
+from wsimil.stats.scoring import decisions_of
 from wsimil.steps.batch import Paths, as_paths
-from wsimil.steps.evaluate import evaluate, named_models
+from wsimil.steps.evaluate import tabulate
+from wsimil.steps.results import Results, named_models
 from wsimil.store.atomic import write_bytes
 from wsimil.store.model_folder import Member, Recipe, member_name
 from wsimil.store.rows import Row, from_text
@@ -39,11 +39,13 @@ def report(
     output: PathLike = "report.html",
     studies: Paths | None = None,
     store: PathLike | None = None,
+    allow_stale: bool = False,
     device: str = "auto",
 ) -> Path:
     """Write a report on the first of `models` (default: the latest), compared with the others, and give its path.
 
     `studies` are folders that `study` wrote. For a model of structures, the default is all of the workspace's.
+    Results whose inputs were corrected are refused unless `allow_stale`, and a report of stale results says so.
     """
     from jinja2 import Environment, StrictUndefined
 
@@ -51,23 +53,27 @@ def report(
     path = path / "report.html" if path.is_dir() else path
     if path.exists() and not _is_report(path):
         raise UsageError(f"{path} exists, and is not a report of wsimil's", "choose another --output")
-    folders = named_models([None] if models is None else list(as_paths(models)), workspace)
-    recipes = {name: Recipe.load(folder / "recipe.json") for name, folder in folders.items()}
-    (name, folder), recipe = next(iter(folders.items())), next(iter(recipes.values()))
-    judged = {each: sheets(recipes[each], load_predictions(folders[each], recipes[each])) for each in folders}
+    results = [Results.load(folder, allow_stale, name) for name, folder in named_models(models, workspace).items()]
+    name = results[0].name
+    folder = results[0].folder
+    recipe = results[0].recipe
+    recipes = {model.name: model.recipe for model in results}
+    judged = {model.name: model.sheets for model in results}
+    evaluation = tabulate(results)
     if studies is None:
         studies = sorted((workspace.root / "studies").glob("*/")) if recipe.bag == "structure" else []
     members = [Member.load(folder / f"{member_name(m.seed, m.fold)}.json") for m in recipe.members]
     parts = {
         "name": name,
         "recipe": recipe,
-        "caveats": caveats(recipe, recipe.slides),
-        "result": evaluate(list(folders.values()), store=workspace.root),
+        "stale": any(model.staleness for model in results),
+        "caveats": _caveats(evaluation.notes, name),
+        "result": evaluation,
         "cohort": list(_cohort(recipe, judged[name])),
         "failures": _failures(recipe, workspace),
         "splits": {split: _figures(split, recipes, judged) for split in judged[name]},
         "learning": _image(draw_learning(members)) if members[0].history else None,
-        "mistakes": _mistakes(folder, recipe, workspace, device),
+        "mistakes": _mistakes(results[0], workspace, device),
         "studies": [_study(each) for each in as_paths(studies)],
         "methods": methods_paragraph(recipe),
     }
@@ -76,6 +82,12 @@ def report(
     template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
     write_bytes(path, template.render(parts).encode())
     return path
+
+
+def _caveats(notes: Sequence[Row], first: str) -> list[str]:
+    """The first model's notes, and the other models' own under their names."""
+    own = [row["note"] for row in notes if row["model"] == first]
+    return own + [f"{row['model']}: {row['note']}" for row in notes if row["note"] not in own]
 
 
 def _is_report(path: Path) -> bool:
@@ -126,11 +138,16 @@ def _figures(split: str, recipes: Mapping[str, Recipe], judged: Mapping[str, Map
     alike = {
         other: each[split]
         for other, each in judged.items()
-        if split in each and recipes[other].classes == recipe.classes and each[split].names == first.names
+        if split in each
+        and recipes[other].classes == recipe.classes
+        and each[split].names == first.names
+        and np.array_equal(each[split].labels, first.labels)
     }
     figures = {"curves": draw_curves(alike, recipe.classes), "confusion": draw_confusion(first, recipe.classes, name)}
     if (sizes := first.sizes_um) is not None:
-        bins = {other: by_size(sheet.labels, sheet.by_seed, sizes, recipe.tile_um) for other, sheet in alike.items()}
+        bins = {
+            other: by_size(sheet.labels, decisions_of(sheet), sizes, recipe.tile_um) for other, sheet in alike.items()
+        }
         figures |= {"sizes": draw_sizes(first, recipe.classes), "by_size": draw_accuracy_by_size(bins)}
     return {kind: _image(figure) for kind, figure in figures.items()}
 
@@ -147,16 +164,16 @@ def _worst_first(rows: list[Row], recipe: Recipe) -> list[Row]:
     return sorted(wrong, key=lambda row: -row["p"])
 
 
-def _mistakes(folder: Path, recipe: Recipe, workspace: Workspace, device: str) -> dict[str, Any]:
+def _mistakes(results: Results, workspace: Workspace, device: str) -> dict[str, Any]:
     """The worst first, with a heatmap of the first few slides or the reason why there is none."""
     from wsimil.outputs.maps.export import small_heatmaps
 
-    rows = export_predictions(folder, store=workspace.root)
-    wrong = _worst_first(rows, recipe)
+    rows = results.rows()
+    wrong = _worst_first(rows, results.recipe)
     pictured = [row for i, row in enumerate(wrong[:_MISTAKES]) if all(r["slide"] != row["slide"] for r in wrong[:i])][
         :_PICTURED
     ]
-    maps = small_heatmaps(folder, workspace, [row["slide"] for row in pictured], device=device) if pictured else {}
+    maps = small_heatmaps(results, workspace, [row["slide"] for row in pictured], device=device) if pictured else {}
     return {
         "count": len(wrong),
         "of": len(rows),

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from wsimil.errors import SlideError, UsageError
 from wsimil.outputs.listing import ls
 from wsimil.outputs.maps.slide_map import SlideMap
-from wsimil.outputs.tables import export_predictions
 from wsimil.outputs.viewer.roll import Entry, listed, predicted
 from wsimil.outputs.viewer.scene import Scene
+from wsimil.steps.results import Results
 from wsimil.store.rows import defined
 from wsimil.store.workspace import Workspace
 
@@ -43,12 +43,16 @@ class Content:
             raise UsageError(f"{workspace.root} holds no slides", "run wsimil tile first, or pass --store")
         self._workspace, self._model, self._mapper = workspace, folder and folder.resolve().name, None
         self._scenes: dict[int, Scene] = {}
+        self._stale = ""
         self._opening = threading.Lock()
         if folder:
             from wsimil.outputs.maps.mapper import Mapper  # this loads torch
 
-            self._mapper = Mapper(folder, workspace, device)
-            predictions = export_predictions(folder, store=workspace.root)
+            results = Results.load(folder, allow_stale=True)  # this is where wrong labels are found and looked up
+            results.warn()
+            self._stale = " ".join(f"{note}." for note in results.staleness.notes) if results.staleness else ""
+            self._mapper = Mapper(results, workspace, device)
+            predictions = [row | results.stale_column for row in results.rows()]
             self._entries = predicted(slides, predictions, self._mapper.recipe.classes)
         else:
             self._entries = listed([row for row in ls(store=workspace.root) if row["slide"] in slides])
@@ -93,11 +97,11 @@ class Content:
 
     def _open(self, entry: Entry) -> Scene:
         """A slide that the model cannot map is shown bare, with the reason."""
-        note = ""
+        note = self._stale
         if self._mapper:
             try:
                 self._mapper.require_maps()
-                return Scene(self._mapper.one(entry.slide), entry.mistakes)
+                return Scene(self._mapper.one(entry.slide), entry.mistakes, note)
             except (SlideError, UsageError) as error:
-                note = f"No scores: {error}."
+                note = f"{note} No scores: {error}.".strip()
         return Scene(SlideMap.latest(self._workspace.slide_file(entry.slide)), note=note)

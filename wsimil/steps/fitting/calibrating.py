@@ -16,9 +16,9 @@ def calibrations(recipe: Recipe, raw: Sequence[Prediction], rescale: bool, strat
     """
     if recipe.numeric or (sheet := sheets(recipe, raw).get("cv")) is None:
         return []
-    found, groups = [], np.array(sheet.groups)
+    found = []
     for fold in range(recipe.folds):
-        rest = ~np.isin(groups, groups[~np.isnan(sheet.probabilities[0, fold, :, 0])])
+        rest = sheet.outside(fold)
         labels, probabilities = sheet.labels[rest], sheet.by_seed[:, rest]
         if np.bincount(labels, minlength=len(recipe.classes)).min() < FEWEST_PER_CLASS:
             return []

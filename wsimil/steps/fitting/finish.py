@@ -9,17 +9,21 @@ from wsimil.cohort.caveats import caveats
 from wsimil.cohort.cohort import Cohort
 from wsimil.cohort.dealers import HELD_OUT
 from wsimil.cohort.predictions import Prediction, load_predictions, save_predictions, sheets
+from wsimil.cohort.staleness import record_inputs
 from wsimil.errors import UsageError, some
 from wsimil.progress import meter
 from wsimil.stats.calibration import FEWEST_PER_CLASS
-from wsimil.stats.intervals import bootstrap
-from wsimil.stats.trust import calibrated
+from wsimil.stats.decisions import Threshold
+from wsimil.stats.scoring import chance_notes, estimates
+from wsimil.stats.trust import calibrated, prediction_columns
 from wsimil.steps.fitting.calibrating import calibrations
 from wsimil.steps.fitting.plan import Request
 from wsimil.steps.fitting.shortcuts import check_shortcuts, shared_with_tests
+from wsimil.steps.fitting.thresholding import decision_rule
 from wsimil.store.atomic import copy_file, write_json
 from wsimil.store.keys import digest
 from wsimil.store.model_folder import Member, Recipe
+from wsimil.store.model_inputs import FILE_NAME, ModelInputs
 from wsimil.store.rows import defined
 from wsimil.store.workspace import Workspace
 from wsimil.training.ensemble import Ensemble
@@ -27,7 +31,9 @@ from wsimil.training.familiar import FEWEST_PATIENTS, Familiar
 from wsimil.training.lineage import local_methods
 
 
-def finish(folder: Path, recipe: Recipe, cohort: Cohort, request: Request, calibrate: bool) -> None:
+def finish(
+    folder: Path, recipe: Recipe, cohort: Cohort, request: Request, calibrate: bool, threshold: Threshold
+) -> None:
     """Held-out slides are predicted from the saved weights, as `predict` would."""
     raw, roster = _held_out(Ensemble(folder, recipe, request.device), cohort), request.roster
     files = {file.slide: file for file in cohort.files}
@@ -52,16 +58,22 @@ def finish(folder: Path, recipe: Recipe, cohort: Cohort, request: Request, calib
             f"The test set shares its {cohort.apart} with training ({some(shared)}), so its figures may rest on that"
         )
     recipe = recipe.model_copy(update=found | {"notes": notes})
+    recipe = recipe.model_copy(update={"decision": decision_rule(recipe, raw, threshold, cohort)})
     predictions = [each._replace(probabilities=calibrated(recipe, each.fold, each.probabilities)) for each in raw]
-    save_predictions(folder, recipe.classes, predictions)
+    save_predictions(folder, predictions, lambda each: prediction_columns(recipe, [each.fold], each.probabilities))
+    record_inputs(recipe, roster, request.cohort_options).save(folder / FILE_NAME, folder)
     _take_encoders(folder, recipe.members, cohort.workspace)
     _describe(folder, recipe, predictions, cohort, request)
 
 
 def refresh(folder: Path, cohort: Cohort, request: Request) -> None:
-    """Repeat a current model's shortcut check if the table's sites have changed, which trains nothing."""
-    if (recipe := Recipe.load(folder / "recipe.json")).sites != _sites(cohort, request):
+    """Bring a current model's record of its table up to date, and its shortcut check, which trains nothing."""
+    recipe = Recipe.load(folder / "recipe.json")
+    if recipe.sites != _sites(cohort, request):
         _describe(folder, recipe, load_predictions(folder, recipe), cohort, request)
+    inputs = record_inputs(recipe, request.roster, request.cohort_options)
+    if not (folder / FILE_NAME).exists() or ModelInputs.load(folder / FILE_NAME) != inputs:
+        inputs.save(folder / FILE_NAME, folder)
 
 
 def _sites(cohort: Cohort, request: Request) -> str:
@@ -70,14 +82,10 @@ def _sites(cohort: Cohort, request: Request) -> str:
 
 def _describe(folder: Path, recipe: Recipe, predictions: list[Prediction], cohort: Cohort, request: Request) -> None:
     shortcuts = check_shortcuts(cohort, request.roster.labels, recipe.tiles, request.workers)
-    recipe = recipe.model_copy(update={"shortcuts": shortcuts, "sites": _sites(cohort, request)})
-    metrics = {
-        split: {
-            name: value._asdict()
-            for name, value in bootstrap(sheet.labels, sheet.by_seed, sheet.groups, task=sheet.task).items()
-        }
-        for split, sheet in sheets(recipe, predictions).items()
-    }
+    splits = {split: estimates(sheet) for split, sheet in sheets(recipe, predictions).items()}
+    notes = list(dict.fromkeys(chance_notes(recipe.task, splits) + recipe.notes))
+    recipe = recipe.model_copy(update={"shortcuts": shortcuts, "sites": _sites(cohort, request), "notes": notes})
+    metrics = {split: {name: value._asdict() for name, value in found.items()} for split, found in splits.items()}
     write_json(folder / "metrics.json", {**defined(metrics), "notes": caveats(recipe, recipe.slides)}, folder)
     recipe.save(folder / "recipe.json", folder)
 

@@ -1,0 +1,236 @@
+"""Whether a model's results still describe the label table and the slides as they are now."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from wsimil.cohort.classes import class_key
+from wsimil.cohort.labelling import choose_labels as labels_from
+from wsimil.cohort.labels import Labels, read_labels
+from wsimil.cohort.options import CohortOptions
+from wsimil.cohort.outcomes import read_values, value_text
+from wsimil.cohort.redrawn import redrawn
+from wsimil.cohort.roster import Roster
+from wsimil.cohort.whereabouts import nearby_labels, origins
+from wsimil.errors import SlideError, UsageError, WsimilError, some
+from wsimil.progress import log
+from wsimil.store.keys import DRAWN, digest
+from wsimil.store.model_folder import Recipe, Seen
+from wsimil.store.model_inputs import FILE_NAME, ModelInputs, Place, TableEntry
+from wsimil.store.slide_file import ReplacedSlide, SlideFile
+from wsimil.store.workspace import Workspace
+
+_PATH_OPTIONS = ("labels", "annotations", "slide_table")
+
+
+@dataclass
+class Staleness:
+    """What has changed since a model was fitted, in clauses.
+
+    `corrections` contradict its results. After `changes` they are still true, but of another cohort than today's.
+    `unchecked` is what could not be compared.
+    """
+
+    corrections: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.corrections or self.changes)
+
+    def __str__(self) -> str:
+        return "; ".join(self.corrections + self.changes)
+
+    @property
+    def notes(self) -> list[str]:
+        if self:
+            return [
+                f"These results are stale: {self}. Run wsimil fit again",
+                *self.unchecked,
+            ]
+        return self.unchecked
+
+    def refuse(self, model: str) -> None:
+        if self.corrections:
+            raise UsageError(
+                f"{model} is stale: {self}",
+                "run wsimil fit again, or pass --allow-stale to see the old results marked as stale",
+            )
+
+
+def record_inputs(recipe: Recipe, roster: Roster, given: CohortOptions) -> ModelInputs:
+    root = roster.workspace.root
+    options: dict[str, Any] = {
+        name: value
+        for name, value in given.items()
+        if value is not None and name in ("labels", "annotations", "target", "bag")
+    }
+    if roster.labels.marks is None:
+        options["labels"] = roster.labels.path
+    tables = {name: Place.of(options.pop(name), root) for name in _PATH_OPTIONS if name in options}
+    entries = _entries(roster.labels, recipe)
+    slides = [seen.slide for seen in recipe.slides]
+    stored = {path.stem for path in roster.workspace.slide_paths()}
+    return ModelInputs(
+        workspace=str(root.resolve()),
+        tables=tables,
+        options=options,
+        entries={slide: entries[slide] for slide in slides},
+        tiles={slide: tiles.key for slide in slides if (tiles := roster.files[slide].find(recipe.tiles))},
+        unused=sorted((entries.keys() & stored) - set(slides)),
+    )
+
+
+def check_staleness(folder: Path, recipe: Recipe) -> Staleness:
+    """Compare the model in `folder` with its workspace and its table. Away from both, there is nothing to compare."""
+    inputs = ModelInputs.load(folder / FILE_NAME) if (folder / FILE_NAME).exists() else None
+    staleness = Staleness()
+    workspace = _home(folder, recipe, inputs)
+    if workspace is None:
+        return staleness
+    files = _check_slides(workspace, recipe, inputs, staleness)
+    if inputs:
+        _check_table(workspace, files, recipe, inputs, staleness)
+    else:
+        _check_unrecorded_table(folder, files, recipe, staleness)
+    return staleness
+
+
+def _home(folder: Path, recipe: Recipe, inputs: ModelInputs | None) -> Workspace | None:
+    """The workspace that holds the model and most of its slides, or else the one that it was fitted in."""
+    models = folder.resolve().parent
+    around = Workspace(models.parent)
+    present = sum(around.slide_path(seen.slide).exists() for seen in recipe.slides)
+    if models.name == "models" and 2 * present > len(recipe.slides):
+        return around
+    if inputs and Path(inputs.workspace).is_dir():
+        return Workspace(Path(inputs.workspace))
+    return None
+
+
+def _check_slides(
+    workspace: Workspace, recipe: Recipe, inputs: ModelInputs | None, staleness: Staleness
+) -> dict[str, SlideFile]:
+    """Gives the slide files that can be read."""
+    files = {}
+    replaced = []
+    unread = []
+    for seen in recipe.slides:
+        try:
+            file = files[seen.slide] = SlideFile.open(workspace.slide_path(seen.slide))
+            file.source_path()
+            if _was_replaced(file, seen, recipe, inputs.tiles.get(seen.slide) if inputs else None):
+                replaced.append(seen.slide)
+        except ReplacedSlide:
+            replaced.append(seen.slide)
+        except SlideError:
+            unread.append(seen.slide)
+    if replaced:
+        what = "feature file" if recipe.tiles.imported else "slide, resolution, mask or outline"
+        pronoun = "it" if len(replaced) == 1 else "them"
+        staleness.corrections.append(
+            f"the workspace does not hold {some(replaced)} as the model knew {pronoun} (a {what} has changed)"
+        )
+    if unread:
+        staleness.unchecked.append(f"The workspace has no readable file of {some(unread)} to check the results against")
+    return files
+
+
+def _was_replaced(file: SlideFile, seen: Seen, recipe: Recipe, key: str | None) -> bool:
+    tiles = file.find(recipe.tiles)
+    if tiles is None or tiles.fingerprint not in seen.fingerprints or key not in (None, tiles.key):
+        return True
+    return recipe.tiles.root == DRAWN and redrawn(file) is not None
+
+
+def _check_table(
+    workspace: Workspace, files: Mapping[str, SlideFile], recipe: Recipe, inputs: ModelInputs, staleness: Staleness
+) -> None:
+    paths = {name: place.find(workspace.root) for name, place in inputs.tables.items()}
+    if gone := [inputs.tables[name].absolute for name, path in paths.items() if path is None]:
+        staleness.unchecked.append(f"{some(gone)} is gone, so the results were not checked against later corrections")
+        return
+    try:
+        with _muted():
+            labels = labels_from(files, cast(CohortOptions, inputs.options | paths))
+            entries = _entries(labels, recipe)
+    except WsimilError as error:
+        staleness.changes.append(f"its labels have changed and can no longer be read ({error.problem})")
+        return
+    _compare(inputs.entries, entries, labels.path.name, recipe, staleness)
+    new = entries.keys() - inputs.entries.keys() - set(inputs.unused)
+    if added := sorted(slide for slide in new if workspace.slide_path(slide).exists()):
+        staleness.changes.append(f"the cohort has gained {some(added)}")
+
+
+def _check_unrecorded_table(folder: Path, files: Mapping[str, SlideFile], recipe: Recipe, staleness: Staleness) -> None:
+    """An early model does not name its table. It is compared with labels.csv, if that was saved after the fit."""
+    path = nearby_labels(origins(files.values()))
+    if path is None or recipe.bag == "structure" or path.stat().st_mtime <= (folder / "recipe.json").stat().st_mtime:
+        return
+    try:
+        with _muted():
+            entries = _entries(read_labels(path, recipe.target), recipe)
+    except WsimilError:
+        return  # it is another target's table
+    before = {
+        seen.slide: TableEntry(
+            label=seen.label if recipe.numeric else class_key(seen.label),
+            patient=seen.patient,
+            test=entries[seen.slide].test,  # supplied folds have test slides that the table does not name
+            site=entries[seen.slide].site,
+        )
+        for seen in recipe.slides
+        if seen.slide in entries
+    }
+    _compare(before, entries, path.name, recipe, staleness)
+
+
+def _compare(
+    before: Mapping[str, TableEntry], now: Mapping[str, TableEntry], table: str, recipe: Recipe, staleness: Staleness
+) -> None:
+    kept = [slide for slide in before if slide in now]
+    fields = {"label": "labels", "patient": "patients", "test": "test rows", "site": "sites"}
+    for name, words in fields.items():
+        if changed := [slide for slide in kept if getattr(before[slide], name) != getattr(now[slide], name)]:
+            harmless = name == "site" and recipe.apart != "site"  # then only the shortcut check read the sites
+            clauses = staleness.changes if harmless else staleness.corrections
+            clauses.append(f"the {words} in {table} have changed for {some(changed)}")
+    if dropped := [slide for slide in before if slide not in now]:
+        staleness.changes.append(f"{table} no longer labels {some(dropped)}")
+
+
+def _entries(labels: Labels, recipe: Recipe) -> dict[str, TableEntry]:
+    if labels.marks is not None:
+        texts = {
+            slide: digest(sorted((mark.shape.wkb_hex, class_key(mark.label)) for mark in marks))
+            for slide, marks in labels.marks.items()
+        }
+    elif recipe.numeric:
+        texts = {slide: value_text(value) for slide, value in read_values(labels, recipe.task, recipe.event).items()}
+    else:
+        texts = {row.slide: class_key(row.label) for row in labels.rows}
+    return {
+        row.slide: TableEntry(label=texts[row.slide], patient=row.patient, test=row.test, site=row.site)
+        for row in labels.rows
+        if row.slide in texts
+    }
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Reading a table announces its columns, which `fit` has done already."""
+    reader = threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != reader
+
+    log.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_elsewhere)

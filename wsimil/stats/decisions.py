@@ -1,0 +1,95 @@
+"""Decision rules: which class is predicted from calibrated probabilities.
+
+A rule is a cutoff for each class, and the cutoffs sum to 1. The predicted class is the one whose probability is the
+largest multiple of its cutoff. With two classes, the second is therefore predicted above its cutoff.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.errors import UsageError
+from wsimil.stats.calibration import fit_platt, rescaled
+from wsimil.stats.metrics import Floats
+
+FEWEST_PER_CLASS = 3
+_SMALLEST_CUTOFF = 1e-12
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """What `fit --threshold` asks for. `value` is a sensitivity, a specificity or a probability."""
+
+    kind: Literal["balanced", "argmax", "sensitivity", "specificity", "probability"]
+    value: float = math.nan
+
+    @classmethod
+    def parse(cls, given: str | float) -> Self:
+        text = str(given).strip()
+        if text == "balanced":
+            return cls("balanced")
+        if text == "argmax":
+            return cls("argmax")
+        name, _, number = text.rpartition("=")
+        with suppress(ValueError):
+            value = float(number.replace(",", "."))
+            if name.strip() == "sensitivity" and 0 < value <= 1:
+                return cls("sensitivity", value)
+            if name.strip() == "specificity" and 0 < value <= 1:
+                return cls("specificity", value)
+            if not name and 0 < value < 1:
+                return cls("probability", value)
+        raise UsageError(
+            f"--threshold cannot be {text!r}",
+            "give balanced, argmax, sensitivity=0.95, specificity=0.9, or a probability between 0 and 1",
+        )
+
+    @property
+    def needs_two_classes(self) -> bool:
+        return self.kind not in ("balanced", "argmax")
+
+    def __str__(self) -> str:
+        if self.kind == "probability":
+            return f"{self.value:g}"
+        return f"{self.kind}={self.value:g}" if self.needs_two_classes else self.kind
+
+
+def decide(probabilities: Floats, cutoffs: Floats) -> NDArray[np.intp]:
+    """The predicted class, over the last axis."""
+    return (probabilities / np.maximum(cutoffs, _SMALLEST_CUTOFF)).argmax(-1)
+
+
+def balancing_offsets(labels: NDArray[np.intp], probabilities: Floats, expected: Floats) -> Floats:
+    """What to add to the logarithms of `probabilities` [S, N, C] so that the likeliest class weighs classes equally.
+
+    The answer is the `expected` offsets [C], corrected by a logistic regression in which classes weigh equally. As
+    with calibration, the correction is shrunk towards none, and is none unless a likelihood ratio finds it significant.
+    """
+    from scipy.special import chdtri
+
+    classes = probabilities.shape[-1]
+    counts = np.bincount(labels, minlength=classes)
+    if counts.min() < FEWEST_PER_CLASS:
+        return expected
+    shifted = rescaled(probabilities, 1, expected)
+    scaled = fit_platt(labels, shifted, equal_classes=True, with_offsets=False)
+    corrected = fit_platt(labels, shifted, equal_classes=True, with_offsets=True)
+    effective_bags = classes**2 / (1 / counts).sum()
+    evidence = 2 * effective_bags * (scaled.loss - corrected.loss)
+    needed = chdtri(classes - 1, 0.05)
+    if evidence <= needed:
+        return expected
+    return expected + (1 - needed / evidence) * corrected.offsets / corrected.scale
+
+
+def cutoff_for_sensitivity(positives: Floats, sensitivity: float) -> float:
+    """The highest cutoff that a new positive exceeds with that chance, judging by the `positives`' probabilities.
+
+    With too few positives to promise that, it is just below the lowest of them.
+    """
+    rank = math.floor(round((1 - sensitivity) * (len(positives) + 1), 9))
+    return float(np.sort(positives)[max(rank - 1, 0)]) * (1 - 1e-6)

@@ -1,0 +1,45 @@
+"""A model's `inputs.json`: the labels and slides that its results rest on, and where to find them again."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from wsimil.store.model_folder import Record
+
+FILE_NAME = "inputs.json"
+
+
+class Place(Record, frozen=True):
+    """A user's file or folder, which may move together with the workspace."""
+
+    absolute: str
+    relative: str
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str], workspace_root: Path) -> Self:
+        absolute = os.path.abspath(path)  # noqa: PTH100 (a link may later point to a corrected table)
+        return cls(absolute=absolute, relative=os.path.relpath(absolute, workspace_root.resolve()))
+
+    def find(self, workspace_root: Path) -> Path | None:
+        moved = Path(os.path.normpath(workspace_root.resolve() / self.relative))
+        return next((path for path in (moved, Path(self.absolute)) if path.is_file() or path.is_dir()), None)
+
+
+class TableEntry(Record, frozen=True):
+    """What a table says of one slide. `label` is a hash where it is a slide's labelled structures."""
+
+    label: str
+    patient: str
+    test: bool
+    site: str
+
+
+class ModelInputs(Record, frozen=True):
+    """`tables` and `options` are the cohort options that read the labels: those that name files, and the others."""
+
+    workspace: str
+    tables: dict[str, Place]
+    options: dict[str, Any]
+    entries: dict[str, TableEntry]  # by slide
+    tiles: dict[str, str]  # by slide, the key of its tiles, which covers its content, resolution and mask
+    unused: list[str]  # labelled slides that the workspace had, and the model did without
