@@ -36,7 +36,7 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hints(signature: inspect.Signature) -> dict[str, Any]:
-    hints = {}
+    hints: dict[str, Any] = {}
     for name, parameter in signature.parameters.items():
         if get_origin(parameter.annotation) is Unpack:
             hints |= get_type_hints(get_args(parameter.annotation)[0])

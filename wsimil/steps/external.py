@@ -76,7 +76,7 @@ class External:
         lesions = annotations if recipe.bag != "structure" and has_tile_scores(recipe) else None
         search = LesionSearch(recipe, lesions) if lesions else None
         predictions: list[Prediction] = []
-        unfamiliar = {}
+        unfamiliar: dict[str, str] = {}
         for verdict in judge.verdicts(inputs, {slide: group.name for slide, group in groups.items()}):
             _refuse(folder, [file.slide for file in verdict.files if verdict.seen != "no"])
             slides = [_seen(rows[f.slide], groups[f.slide].name, f.fingerprints(), recipe) for f in verdict.files]
