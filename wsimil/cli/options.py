@@ -37,20 +37,51 @@ Segmenter = Annotated[Path | None, Option(help="A U-Net to find the structures w
 
 Labels = Annotated[Path | None, Option(help="The label table. Default: labels.csv here or beside the slides.")]
 Target = Annotated[str | None, Option(help="The label column. Default: label.")]
-TaskKind = Annotated[Task | None, Option("--task", help="What the labels are. Default: as last said, or classes.")]
+Patient = Annotated[
+    str | None,
+    Option(
+        metavar="COLUMN",
+        help="The patient column, or slide if every slide is from another patient. "
+        "Default: the one named before, otherwise recognised by its name.",
+    ),
+]
+Test = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COLUMN=VALUE",
+        help="Hold these rows out as the test set; none holds out no row. Repeatable, and remembered.",
+    ),
+]
+Where = Annotated[list[str] | None, Option(metavar="COLUMN=VALUE", help="Use only these rows. Repeatable.")]
+TaskKind = Annotated[
+    Task | None,
+    Option("--task", help="What the labels are. Default: the task used for this target before, otherwise classes."),
+]
 Order = Annotated[str | None, Option(metavar="A,B,C", help="The grades, lowest first. Default: from their names.")]
-Event = Annotated[str | None, Option(help="For survival, the column of events or censoring; --target is the time.")]
+Event = Annotated[
+    str | None,
+    Option(
+        metavar="COLUMN[=VALUE]",
+        help="For survival, the event column, and the value that means an event if that is unclear.",
+    ),
+]
 Normal = Annotated[str | None, Option(help="The normal class, or none. Default: recognised by its name.")]
 Features = Annotated[str | None, Option(help="An encoder's name, or an id from ls. Default: the latest.")]
 Bag = Annotated[BagKind | None, Option(help="What one bag holds. Default: what the labels are of.")]
 Folds = Annotated[int | None, Option(help=f"Folds of a new split. Default: {DEFAULT_FOLDS}.")]
 Splits = Annotated[Path | None, Option(help="Your own folds: a folder of CLAM's splits_N.csv, or one such file.")]
-Apart = Annotated[Literal["site", "scanner"] | None, Option(help="Give each of these to one fold of a new split.")]
+Apart = Annotated[
+    Literal["site", "scanner"] | None, Option(help="Use a second split, in which no site or scanner is in two folds.")
+]
 Resplit = Annotated[bool, Option("--resplit", help="Replace the frozen split.")]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on without labelled slides that failed.")]
 Seed = Annotated[int, Option(min=0, help="Changes training, and never the split.")]
 Recipe = Annotated[RecipeName, Option(help="The settings that work best, or the published ones.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override one setting. Repeatable.")]
+
+
+def is_piped(files: list[Path] | None) -> bool:
+    return Path("-") in (files or ())
 
 
 def parse_mpp(text: str | None) -> float | Path | None:

@@ -23,6 +23,10 @@ def plain(text: str) -> str:
     return whole[1] if whole else " ".join(text.split())
 
 
+def folded(text: str) -> str:
+    return plain(text).casefold()
+
+
 def class_key(label: str) -> str:
     """Equal for labels that differ only in case or spaces, or as `1` and `1.0`."""
     return plain(unicodedata.normalize("NFKC", label).translate(_TYPOGRAPHY)).casefold().replace(" ", "")

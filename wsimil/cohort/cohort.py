@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from wsimil.cohort.bags import Bag
+from wsimil.cohort.freezing import PendingSplit
 from wsimil.specs import NUMERIC, BagKind, Task, ranks_upwards
 from wsimil.store.keys import Method, digest
 from wsimil.store.slide_file import SlideFile
@@ -24,6 +27,19 @@ class Cohort:
     stratified: bool  # so that every fold has the cohort's share of each class
     task: Task
     event: str | None  # the column, if it was named
+    pending: PendingSplit
+    patients_known: bool
+    notes: tuple[str, ...]  # what a reader of results on this cohort must know
+    geometries: tuple[dict[str, Any], ...]  # that imported feature files state
+
+    @property
+    def folder(self) -> Path:
+        """Where its split, selection and scorers are kept."""
+        return self.pending.path.parent
+
+    def freeze(self) -> None:
+        """Store the split and the choices of this command. Call it once nothing can refuse the command any more."""
+        self.pending.write()
 
     @property
     def numeric(self) -> bool:

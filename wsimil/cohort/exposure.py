@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from wsimil.cohort.bags import Bag
 from wsimil.cohort.cohort import Cohort
+from wsimil.cohort.copies import SignatureIndex, is_signature
 from wsimil.cohort.dealers import TRAIN, VALIDATION
 from wsimil.cohort.outcomes import value_text
-from wsimil.cohort.split import identities
+from wsimil.cohort.split import CONTENT, identities
 from wsimil.errors import LeakError, some
 from wsimil.store.model_folder import Ancestor, Recipe, Seen
 from wsimil.store.slide_file import SlideFile
@@ -27,6 +28,7 @@ def seen_slides(cohort: Cohort) -> list[Seen]:
             label=value_text(bag.value)
             or " + ".join(cohort.classes[label] for label in sorted({each.label for each, _, _ in found})),
             fingerprints=sorted(file.fingerprints()),
+            signatures=sorted(cohort.pending.signatures.by_slide[slide]),
             roles=bag.roles,
             structures=len(found) if bag.spot else 0,
         )
@@ -36,17 +38,23 @@ def seen_slides(cohort: Cohort) -> list[Seen]:
 
 
 def identities_of(seen: Seen) -> set[str]:
-    return identities(seen.slide, seen.patient, seen.fingerprints)
+    return identities(seen.slide, seen.patient, [*seen.fingerprints, *getattr(seen, "signatures", [])])
+
+
+def _signatures(names: Iterable[str]) -> list[str]:
+    contents = (name.removeprefix(CONTENT) for name in names if name.startswith(CONTENT))
+    return list(filter(is_signature, contents))
 
 
 class Exposure:
-    """Looks up identities among `slides`."""
+    """Looks up identities among `slides`. A signature also finds the slides that it is a near copy of."""
 
     def __init__(self, slides: Iterable[Seen]) -> None:
         self._slides: dict[str, list[Seen]] = defaultdict(list)
         for seen in slides:
             for identity in identities_of(seen):
                 self._slides[identity].append(seen)
+        self._index = SignatureIndex(_signatures(self._slides))
 
     @classmethod
     def to_target(cls, recipe: Recipe) -> "Exposure":
@@ -55,6 +63,8 @@ class Exposure:
         return cls(recipe.slides + inherited)
 
     def matches(self, names: Iterable[str]) -> list[Seen]:
+        names = list(names)
+        names += [CONTENT + near for signature in _signatures(names) for near in self._index.near(signature)]
         return [seen for name in names for seen in self._slides.get(name, ())]
 
     def shaped_folds(self, names: Iterable[str]) -> set[int]:

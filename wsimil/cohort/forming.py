@@ -1,20 +1,24 @@
-"""From a roster to a cohort, which freezes or extends the target's split."""
+"""From a roster to a cohort, on the target's split. Nothing is written until the cohort is frozen."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
 
 from wsimil.cohort.bags import label_structures, slide_bags, structure_bags
 from wsimil.cohort.classes import order_classes
 from wsimil.cohort.cohort import Cohort
+from wsimil.cohort.copies import Signatures, conflict_notes, copy_names, copy_sets
 from wsimil.cohort.dealers import Group, StructureDealer
 from wsimil.cohort.folds import read_folds
+from wsimil.cohort.freezing import PendingSplit, TargetChoices, target_choices
 from wsimil.cohort.grades import order_grades
+from wsimil.cohort.imports import changed_import, cohort_geometries
+from wsimil.cohort.labelling import choices_of
 from wsimil.cohort.matching import Labelled, class_rows
 from wsimil.cohort.options import CohortOptions
 from wsimil.cohort.outcomes import read_values, stratified
+from wsimil.cohort.patients import patient_notes, refuse_doubtful_patients
 from wsimil.cohort.redrawn import redrawn
 from wsimil.cohort.roster import Roster
 from wsimil.cohort.split import (
@@ -24,80 +28,75 @@ from wsimil.cohort.split import (
     extend,
     from_supplied,
     group_rows,
+    split_folder,
 )
 from wsimil.cohort.traits import folds_apart
 from wsimil.errors import UsageError, some
 from wsimil.progress import log
-from wsimil.specs import DEFAULT_FOLDS, NUMERIC, BagKind, Task
+from wsimil.specs import DEFAULT_FOLDS, NUMERIC, BagKind
 from wsimil.store.keys import DRAWN, Method
 from wsimil.store.slide_file import SlideFile
 
 
 def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort:
-    """The slides of `roster` that have a result of `needs`, on the target's split, which this freezes or extends."""
+    """The slides of `roster` that have a result of `needs`, on the target's split, drawn or extended as needed."""
+    workspace = roster.workspace
+    target = roster.labels.target
     files = _complete(roster, needs, options.get("allow_missing", False))
-    kind, rows = _bag_kind(roster, needs, options), [row for row in roster.labels.rows if row.slide in files]
+    geometries = cohort_geometries(files.values(), needs)
+    kind = _bag_kind(roster, needs, options)
+    rows = [row for row in roster.labels.rows if row.slide in files]
     labelled = label_structures(roster.labels, files, needs) if kind == "structure" else {}
     if labelled:
         rows = [each for row in rows for each in class_rows(row, labelled[row.slide].labels)]
-    workspace, target = roster.workspace, roster.labels.target
-    path = workspace.target_folder(target) / "split.json"
-    with workspace.lock(path.name):
-        frozen = Split.load(path)
-        said = _remembered(frozen, options)
-        values = read_values(roster.labels, said["task"], said["event"]) if said["task"] in NUMERIC else {}
-        if values and labelled:
-            raise UsageError(
-                f"--task {said['task']} is for slides and patients", "pass --bag slide and a table of slides"
-            )
-        if values:
-            rows = stratified(rows, values, target, options.get("folds") or (frozen.folds if frozen else DEFAULT_FOLDS))
-        classes, has_normal = _classes([row.label for row in rows], said)
-        groups = group_rows(rows, {slide: file.fingerprints() for slide, file in files.items()})
-        split = replace(_updated(frozen, groups, classes, labelled, files, options), **said)
-        groups = _placed(groups, split)
-        check(split, groups, classes)
-        if labelled:
-            bags = [bag for group in groups for bag in structure_bags(group, labelled, files, classes, split.roles)]
-        else:
-            bags = [bag for group in groups for bag in slide_bags(group, kind, files, classes, split.roles, values)]
-        if frozen and split.shuffle != frozen.shuffle:
-            frozen.save(path.with_name(f"split.{frozen.shuffle}.json"), workspace.scratch)
-        if split != frozen:
-            split.save(path, workspace.scratch)
+    path = split_folder(workspace, target, options.get("apart")) / "split.json"
+    frozen = Split.load(path)
+    said = target_choices(workspace, target, options)
+    values = read_values(roster.labels, said.task, said.event) if said.task in NUMERIC else {}
+    if values and labelled:
+        raise UsageError(f"--task {said.task} is for slides and patients", "pass --bag slide and a table of slides")
+    if values:
+        rows = stratified(rows, values, target, options.get("folds") or (frozen.folds if frozen else DEFAULT_FOLDS))
+    classes, has_normal = _classes([row.label for row in rows], said)
+    signatures = Signatures(workspace, files.values())
+    copies = copy_sets({slide: file.fingerprints() | signatures.by_slide[slide] for slide, file in files.items()})
+    groups = group_rows(rows, copy_names(copies))
+    refuse_doubtful_patients(roster.labels, groups)
+    split = replace(_updated(frozen, groups, classes, labelled, files, options), **said._asdict())
+    groups = _placed(groups, split)
+    check(split, groups, classes)
+    if labelled:
+        bags = [bag for group in groups for bag in structure_bags(group, labelled, files, classes, split.roles)]
+    else:
+        bags = [bag for group in groups for bag in slide_bags(group, kind, files, classes, split.roles, values)]
+    unknown_patients = patient_notes(roster.labels, [row.slide for group in groups for row in group.rows])
+    choices = choices_of(roster.label_options)
     cohort = Cohort(
-        workspace,
-        target,
-        classes,
-        has_normal,
-        kind,
-        split.folds,
-        tuple(sorted(bags, key=lambda b: b.name)),
-        split.apart,
-        not (split.apart or split.supplied),
-        split.task,
-        split.event,
+        workspace=workspace,
+        target=target,
+        classes=classes,
+        has_normal=has_normal,
+        bag=kind,
+        folds=split.folds,
+        bags=tuple(sorted(bags, key=lambda bag: bag.name)),
+        apart=split.apart,
+        stratified=not (split.apart or split.supplied),
+        task=split.task,
+        event=split.event,
+        pending=PendingSplit(workspace, target, path, frozen, split, roster.table, choices, signatures),
+        patients_known=not unknown_patients,
+        notes=(*unknown_patients, *conflict_notes(copies, roster.labels), *roster.notes),
+        geometries=geometries,
     )
-    _announce(cohort, groups, roster.labels.path)
+    _announce(cohort, groups, copies, roster.labels.path)
+    cohort.freeze()  # TRANSITION
     return cohort
 
 
-def _remembered(frozen: Split | None, options: CohortOptions) -> dict[str, Any]:
-    """What is said of the target now, or else was said before."""
-    given: Mapping[str, Any] = {**options, "order": list(options.get("order") or ())}
-    said = {name: given.get(name) or getattr(frozen or Split(0), name) for name in ("task", "normal", "order", "event")}
-    if said["task"] not in get_args(Task):
-        raise UsageError(f"there is no task {said['task']!r}", f"choose from {', '.join(get_args(Task))}")
-    for option, task in (("order", "grades"), ("event", "survival")):
-        if given.get(option) and said["task"] != task:
-            raise UsageError(f"--{option} applies to --task {task} alone", "add that, or leave it out")
-    return said
-
-
-def _classes(labels: Sequence[str], said: Mapping[str, Any]) -> tuple[tuple[str, ...], bool]:
-    if said["task"] == "grades":
-        return order_grades(labels, said["order"], said["normal"])
-    return order_classes(labels, "none" if said["task"] in NUMERIC else said["normal"])
+def _classes(labels: Sequence[str], said: TargetChoices) -> tuple[tuple[str, ...], bool]:
+    if said.task == "grades":
+        return order_grades(labels, said.order, said.normal)
+    return order_classes(labels, "none" if said.task in NUMERIC else said.normal)
 
 
 def _bag_kind(roster: Roster, needs: Method, options: CohortOptions) -> BagKind:
@@ -121,6 +120,7 @@ def _complete(roster: Roster, needs: Method, allow_missing: bool) -> dict[str, S
     }
     if needs.root == DRAWN:
         lacking |= {slide: why for slide, file in roster.files.items() if (why := redrawn(file))}
+    lacking |= {slide: why for slide, file in roster.files.items() if (why := changed_import(file, needs))}
     if lost := roster.lost | lacking:
         slide, why = next(iter(lost.items()))
         problem = f"{len(lost)} labelled slides are missing: {some(lost)} ({slide}: {why})"
@@ -180,7 +180,7 @@ def _placed(groups: Sequence[Group], split: Split) -> list[Group]:
     return [group for group in kept if group.rows]
 
 
-def _announce(cohort: Cohort, groups: Sequence[Group], labels: Path) -> None:
+def _announce(cohort: Cohort, groups: Sequence[Group], copies: Sequence[Sequence[str]], labels: Path) -> None:
     counts = Counter(bag.label for bag in cohort.bags)
     sizes = ", ".join(f"{counts[index]} {name}" for index, name in enumerate(cohort.classes))
     normal = f"{cohort.classes[0]!r} is the normal class" if cohort.has_normal else "no class is normal"
@@ -191,6 +191,9 @@ def _announce(cohort: Cohort, groups: Sequence[Group], labels: Path) -> None:
     else:
         order = ", lowest grade first" * (cohort.task == "grades")
         log.info("%s: %s (%ss%s); %s (change with --normal)", labels, sizes, cohort.bag, order, normal)
-    log.info("%d patients in %d folds, with %d test %ss", len(groups), cohort.folds, tests, cohort.bag)
-    if all(row.slide == group.name for group in groups for row in group.rows):
-        log.warning("Each slide counts as its own patient; if some share one, add a patient column")
+    if copies:
+        log.info("Copies of one slide stay in one fold: %s", some(" = ".join(slides) for slides in copies))
+    units = "patients" if cohort.patients_known else "groups of slides"
+    log.info("%d %s in %d folds, with %d test %ss", len(groups), units, cohort.folds, tests, cohort.bag)
+    for note in cohort.notes:
+        log.warning("%s", note)

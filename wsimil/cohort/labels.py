@@ -3,30 +3,26 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsimil.cohort.classes import class_key, plain, spellings
+from wsimil.cohort.choices import Choices, named_columns, rows_where
+from wsimil.cohort.classes import class_key, folded, spellings
+from wsimil.cohort.held_out import SPLIT, held_out_rows
+from wsimil.cohort.hospitals import hospitals, site_code
+from wsimil.cohort.patient_column import PATIENT, PatientColumn, find_patient_column, patient_cells
 from wsimil.cohort.sheets import Row
 from wsimil.cohort.tables import SLIDE, Role, Table, is_missing, name_key, read_table
 from wsimil.errors import TableError, some
-from wsimil.slides.names import tcga_patient
+from wsimil.slides.names import slide_id
 
-_ID = r"(ids?|uu?id|identifier|no|nr|num|number|code|barcode|name)"
-_PERSON = r"(patient|animal|subject|participant|donor|person|individual|mouse|rat)"
-PATIENT = Role(
-    "patient",
-    (rf"patients?{_ID}?", rf"{_PERSON}s?{_ID}?|(pat|pt|p|usubj|subj){_ID}|mrn", rf"cases?{_ID}?|casesubmitterid",
-     rf".*(patient|animal|subject|participant|donor){_ID}"),
-)  # fmt: skip
 LABEL = Role("label", (r"labels?", r"(slide|class|true)label|class(name)?|diagnosis|dx|target|category|groundtruth|gt"))
-SPLIT = Role("split", (r"(data(set)?|train(val)?test)?splits?|train(val)?test",))
-MAYBE_SPLIT = Role("split", (r"(data|sub)?set|partition|phase|fold|cohort|usage",))  # only if some row says test
-SITE = Role("site", (r"site(id|name)?", r"(cent(er|re)|hospital|institution)(id|name)?|dataprovider|tissuesourcesite"))
-
-_TEST = re.compile(r"(test(ing)?|(hold|held)out(test)?)(set|data)?")
-_NOT_TEST = re.compile(r"(train(ing)?|val(id(ation|ate)?)?|trainval|dev(elopment)?|tun(e|ing)|cv)(set|data)?")
+_TCGA_SITE = r"(tissuesourcesite|tss)(code|id)?"
+SITE = Role(
+    "site", (r"site(id|name|code)?", rf"(cent(er|re)|hospital|institution)(id|name)?|dataprovider|{_TCGA_SITE}")
+)
+NO_CHOICES = Choices()
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,7 @@ class LabelRow:
     patient: str  # the slide id when the table has no patient column
     test: bool
     site: str
+    patient_known: bool = field(default=False, compare=False)  # whether the table or --patient vouches for `patient`
 
 
 class Mark(NamedTuple):
@@ -53,58 +50,111 @@ class Labels:
     rows: tuple[LabelRow, ...]  # the slides that have a label, sorted
     unlabelled: tuple[str, ...]
     marks: Mapping[str, Sequence[Mark]] | None = None  # by slide, where these label its structures in place of its row
+    columns: "Columns | None" = field(default=None, compare=False, repr=False)  # of the table that lists the slides
+    excluded: tuple[str, ...] = ()  # by --where
 
     def row(self, slide: str) -> LabelRow:
         return self.rows[bisect_left(self.rows, slide, key=lambda row: row.slide)]
 
 
-def read_labels(path: Path, target: str | None = None) -> Labels:
+class Columns:
+    """The part that each column of a table of slides plays, and the rows that `--where` keeps."""
+
+    def __init__(self, table: Table, choices: Choices, label: int | None = None) -> None:
+        self.table = table
+        self._label = label
+        self._where = choices.where
+        self._slide = table.find(SLIDE, read=slide_id)
+        self.used = {column for column in (self._slide, label) if column is not None}
+        self._patient = find_patient_column(table, choices.patient, self.used)
+        self._site = next(iter(table.candidates(SITE)), None)
+        self._held_out = held_out_rows(table, choices.test, self.used)
+        self.used |= {column for column in (self._patient.column, self._site) if column is not None}
+        kept = rows_where(table, choices.where)
+        named = [(slide, row) for slide, row in table.slides() if slide]
+        self.slides = [(slide, row) for slide, row in named if row in kept]
+        self.excluded = {slide for slide, _ in named} - {slide for slide, _ in self.slides}
+
+    def rows(self, slides: Sequence[tuple[str, Row]]) -> list[LabelRow]:
+        """A row with no label for each of `slides`, sorted."""
+        patients = _patients(self.table, slides, self._patient)
+        parts = ((slide, row, "test" if row in self._held_out.rows else "train") for slide, row in slides)
+        splits = agreed(self.table, "split", parts)
+        sites = _sites(self.table, slides, self._site, patients)
+        return [
+            LabelRow(slide, "", patients[slide], splits[slide] == "test", sites[slide], self._patient.certain)
+            for slide in sorted(patients)
+        ]
+
+    def __str__(self) -> str:
+        roles = {"slide": self._slide, "label": self._label, "patient": self._patient.column, "site": self._site}
+        parts = [f"{role} is {self.table.columns[column]!r}" for role, column in roles.items() if column is not None]
+        if self._patient.column is None:
+            parts.append("each slide is its own patient" if self._patient.certain else "no column names the patient")
+        if self._held_out.conditions:
+            parts.append(f"test rows are {some(self._held_out.conditions)}")
+        else:
+            parts.append("no row is marked as test")
+        if self._where:
+            parts.append(f"only rows with {some(self._where)} are read")
+        return f"Columns of {self.table.path}: {'; '.join(parts)}"
+
+
+def read_labels(path: Path, target: str | None = None, choices: Choices = NO_CHOICES) -> Labels:
     """Read the labels in column `target`, by default the one called `label` or the like."""
     table = read_label_table(path, target)
-    slides, (name, labels) = table.slides(), label_cells(table, target)
-    entries = ((slide, row, label) for (slide, row), label in zip(slides, labels, strict=True) if slide)
-    label_of = _agreed(table, "label", entries)
-    labelled = [(slide, row) for slide, row in slides if label_of.get(slide)]
-    rows = [
-        replace(row, label=label_of[row.slide]) for row in slide_rows(table, labelled, _label_column(table, target))
-    ]
-    return Labels(path, name, tuple(rows), tuple(sorted(label_of.keys() - {row.slide for row in rows})))
+    name, labels = label_cells(table, target)
+    columns = Columns(table, choices, label_column(table, target))
+    by_row = dict(zip(table.rows, labels, strict=True))
+    label_of = agreed(table, "label", ((slide, row, by_row[row]) for slide, row in columns.slides))
+    return with_labels(Labels(path, name, (), (), columns=columns, excluded=tuple(sorted(columns.excluded))), label_of)
+
+
+def with_labels(labels: Labels, label_of: Mapping[str, str]) -> Labels:
+    """The slides of the table behind `labels`, each with its `label_of` or else unlabelled."""
+    assert labels.columns
+    labelled = [(slide, row) for slide, row in labels.columns.slides if label_of[slide]]
+    rows = tuple(replace(row, label=label_of[row.slide]) for row in labels.columns.rows(labelled))
+    return replace(labels, rows=rows, unlabelled=tuple(sorted(slide for slide in label_of if not label_of[slide])))
+
+
+def read_column(columns: Columns, name: str) -> dict[str, str]:
+    """Each slide's cell in another column, which is empty if the value is missing."""
+    table = columns.table
+    by_row = dict(zip(table.rows, _labels(table, label_column(table, name)), strict=True))
+    return agreed(table, name, ((slide, row, by_row[row]) for slide, row in columns.slides))
 
 
 def has_labels(path: Path) -> bool:
     return bool(read_label_table(path, None).candidates(LABEL))
 
 
-def read_patients(path: Path) -> dict[str, str]:
-    """Each slide's patient, which is the slide itself if the table has no patient column."""
+def read_patients(path: Path, column: str | None = None) -> dict[str, str]:
+    """Each slide's patient, from `column` if the table has that. With no patient column it is the slide itself."""
     table = read_label_table(path, None)
-    return dict(sorted(_patients(table, [(slide, row) for slide, row in table.slides() if slide], None).items()))
+    named = column if column and column != "slide" and named_columns(table, column) else None
+    slides = [(slide, row) for slide, row in table.slides() if slide]
+    return dict(sorted(_patients(table, slides, find_patient_column(table, named, ())).items()))
 
 
-def read_slides(path: Path) -> list[LabelRow]:
+def read_slides(path: Path, choices: Choices = NO_CHOICES) -> list[LabelRow]:
     """Every slide's patient, split and site, from a table that need have no labels."""
-    table = read_label_table(path, None)
-    return slide_rows(table, [(slide, row) for slide, row in table.slides() if slide])
+    columns = slide_columns(path, choices)
+    return columns.rows(columns.slides)
 
 
-def slide_rows(table: Table, slides: list[tuple[str, Row]], label_column: int | None = None) -> list[LabelRow]:
-    """A row with no label for each of `slides`, sorted."""
-    patients, tests, sites = _patients(table, slides, label_column), _tests(table, slides), _sites(table, slides)
-    return [LabelRow(slide, "", patients[slide], tests[slide], sites[slide]) for slide in sorted(patients)]
+def slide_columns(path: Path, choices: Choices) -> Columns:
+    return Columns(read_label_table(path, None), choices)
 
 
 def label_cells(table: Table, target: str | None, role: Role = LABEL) -> tuple[str, list[str]]:
     """The label column's name, and each row's class or ""."""
-    column = _label_column(table, target, role)
+    column = label_column(table, target, role)
     labels = _labels(table, column)
     for (slide, row), label in zip(table.slides(), labels, strict=True):
         if label and not slide:
             raise table.error(row.line, f"the label {label!r} has no slide", "name the slide, or remove the row")
-    return _folded(table.columns[column]), labels
-
-
-def _folded(text: str) -> str:
-    return plain(text).casefold()
+    return folded(table.columns[column]), labels
 
 
 def read_label_table(path: Path, target: str | None) -> Table:
@@ -123,16 +173,14 @@ def read_label_table(path: Path, target: str | None) -> Table:
     )
 
 
-def _label_column(table: Table, target: str | None, role: Role = LABEL) -> int:
+def label_column(table: Table, target: str | None, role: Role = LABEL) -> int:
     if target is None:
         column = table.find(role, "choose one with --target", class_key)
         if column is None:
             raise table.lacks("label", "choose one with --target")
         return column
-    for key in (_folded, name_key):  # `ER+` and `ER-` share a name_key
-        found = [column for column, name in enumerate(table.columns) if name and key(name) == key(target)]
-        if found:
-            return table.agreeing(found, "label", "rename one", class_key)
+    if found := named_columns(table, target):
+        return table.agreeing(found, "label", "rename one", class_key)
     raise table.lacks(repr(target), "choose one of these with --target")
 
 
@@ -145,7 +193,7 @@ def _labels(table: Table, column: int) -> list[str]:
     return [names[class_key(cell)] for cell in cells]
 
 
-def _agreed(table: Table, what: str, entries: Iterable[tuple[str, Row, str]]) -> dict[str, str]:
+def agreed(table: Table, what: str, entries: Iterable[tuple[str, Row, str]]) -> dict[str, str]:
     """One value for each slide, however often it is listed."""
     lines: dict[str, dict[str, int]] = {}
     for slide, row, value in entries:
@@ -160,65 +208,17 @@ def _agreed(table: Table, what: str, entries: Iterable[tuple[str, Row, str]]) ->
     return {slide: next(iter(values)) for slide, values in lines.items()}
 
 
-def _patients(table: Table, slides: list[tuple[str, Row]], label_column: int | None) -> dict[str, str]:
-    columns = [column for column in table.candidates(PATIENT) if column != label_column]
-    if not columns:
-        return {slide: slide for slide, _ in slides}
-    cells = [_patient(table, slide, row, columns[0]) for slide, row in slides]
-    names = spellings(cells, _folded)
-    entries = [(slide, row, names[_folded(cell)]) for (slide, row), cell in zip(slides, cells, strict=True)]
-    for other in columns[1:]:
-        _check_nested(table, entries, columns[0], other)
-    return _agreed(table, "patient", entries)
+def _patients(table: Table, slides: Sequence[tuple[str, Row]], found: PatientColumn) -> dict[str, str]:
+    cells = patient_cells(table, slides, found)
+    return agreed(table, "patient", ((slide, row, cell) for (slide, row), cell in zip(slides, cells, strict=True)))
 
 
-def _patient(table: Table, slide: str, row: Row, column: int) -> str:
-    cell = table.identifier(row, column)
-    if not is_missing(cell):
-        return cell
-    patient = tcga_patient(slide) or (cell if cell == "NA" else None)  # NA can be an id
-    if patient is None:
-        problem = f"slide {slide} has no patient in column {table.columns[column]!r}"
-        raise table.error(row.line, problem, "fill it in, so that a patient's slides stay in one fold")
-    return patient
-
-
-def _check_nested(table: Table, entries: list[tuple[str, Row, str]], chosen: int, other: int) -> None:
-    """A patient may have several cases, but if a case has several patients the chosen column could leak."""
-    owners: dict[str, str] = {}
-    for _, (line, cells), patient in entries:
-        if not is_missing(cells[other]) and owners.setdefault(_folded(cells[other]), patient) != patient:
-            names = f"{table.columns[chosen]!r} and {table.columns[other]!r}"
-            problem = f"columns {names} could both be the patient, and they group the slides differently"
-            raise table.error(line, problem, "rename the one that is not the patient")
-
-
-def _split(cell: str) -> str | None:
-    if _TEST.fullmatch(name_key(cell)):
-        return "test"
-    return "train" if is_missing(cell) or _NOT_TEST.fullmatch(name_key(cell)) else None
-
-
-def _tests(table: Table, slides: list[tuple[str, Row]]) -> dict[str, bool]:
-    columns = table.candidates(SPLIT) or [
-        column
-        for column in table.candidates(MAYBE_SPLIT)
-        if any(_split(row.cells[column]) == "test" for row in table.rows)
-    ]
-    column = table.agreeing(columns, "split", "rename or remove one", _split) if columns else None
-    entries = []
-    for slide, row in slides:
-        cell = table.text(row, column)
-        split = _split(cell)
-        if split is None:
-            raise table.error(row.line, f"{cell!r} is not a split", "write train, val or test, or rename the column")
-        entries.append((slide, row, split))
-    return {slide: split == "test" for slide, split in _agreed(table, "split", entries).items()}
-
-
-def _sites(table: Table, slides: list[tuple[str, Row]]) -> dict[str, str]:
-    column = next(iter(table.candidates(SITE)), None)
+def _sites(
+    table: Table, slides: Sequence[tuple[str, Row]], column: int | None, patients: Mapping[str, str]
+) -> dict[str, str]:
     cells = ["" if is_missing(cell) else cell for cell in (table.text(row, column) for _, row in slides)]
-    names = spellings(cells, _folded)
-    entries = ((slide, row, names[_folded(cell)]) for (slide, row), cell in zip(slides, cells, strict=True))
-    return _agreed(table, "site", entries)
+    names = spellings(cells, folded)
+    entries = ((slide, row, names[folded(cell)]) for (slide, row), cell in zip(slides, cells, strict=True))
+    codes = {slide: site_code(slide, patient) for slide, patient in patients.items()}
+    holds_codes = column is not None and re.fullmatch(_TCGA_SITE, name_key(table.columns[column])) is not None
+    return hospitals(agreed(table, "site", entries), codes, holds_codes)

@@ -14,6 +14,9 @@ class CohortOptions(TypedDict, total=False):
     labels: PathLike | None
     annotations: PathLike | None
     target: str | None
+    patient: str | None
+    test: Sequence[str] | None
+    where: Sequence[str] | None
     task: Task | None
     order: Sequence[str] | None
     event: str | None
@@ -25,3 +28,4 @@ class CohortOptions(TypedDict, total=False):
     apart: Literal["site", "scanner"] | None
     resplit: bool
     allow_missing: bool
+    piped: bool  # the files came from another process, so any that are absent may have been lost

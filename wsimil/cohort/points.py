@@ -7,7 +7,8 @@ from pathlib import Path
 
 import shapely
 
-from wsimil.cohort.labels import LABEL, Labels, Mark, label_cells, read_label_table, slide_rows
+from wsimil.cohort.choices import Choices
+from wsimil.cohort.labels import LABEL, NO_CHOICES, Columns, Labels, Mark, label_cells, label_column, read_label_table
 from wsimil.cohort.sheets import Row
 from wsimil.cohort.tables import Role, Table, name_key
 from wsimil.slides.drawings import is_structure_class
@@ -25,8 +26,11 @@ class QuPathMark(Mark):
     """A mark that is measured from QuPath's origin, and not from the slide's corner."""
 
 
-def read_points(path: Path, target: str | None) -> Labels | None:
-    """The points in `path`, in level-0 pixels or in µm, or None if it has no columns x and y."""
+def read_points(path: Path, target: str | None, choices: Choices = NO_CHOICES) -> Labels | None:
+    """The points in `path`, in level-0 pixels or in µm, or None if it has no columns x and y.
+
+    Of `choices`, those apply whose columns it has. The others are for the table of slides.
+    """
     table = read_label_table(path, target)
     x, y = (table.find(axis, "keep one") for axis in _AXES)
     if x is None or y is None:
@@ -36,11 +40,14 @@ def read_points(path: Path, target: str | None) -> Labels | None:
         raise table.lacks("y in x's unit", "give both in pixels or both in µm")
     name, labels = label_cells(table, target, _CLASS)
     marks, mark = defaultdict(list), QuPathMark if _QUPATH_X.fullmatch(table.columns[x]) else Mark
-    labels = [label if is_structure_class(label) else "" for label in labels]
-    labelled = [(slide, row) for (slide, row), label in zip(table.slides(), labels, strict=True) if label]
-    for (slide, row), label in zip(labelled, filter(None, labels), strict=True):
-        marks[slide].append(mark(shapely.Point(_number(table, row, x), _number(table, row, y)), label, in_microns[0]))
-    return Labels(path, name, tuple(slide_rows(table, labelled)), (), dict(marks))
+    label_of = {row: label for row, label in zip(table.rows, labels, strict=True) if is_structure_class(label)}
+    columns = Columns(table, choices.among(table), label_column(table, target, _CLASS))
+    columns.used |= {x, y}
+    labelled = [(slide, row) for slide, row in columns.slides if label_of.get(row)]
+    for slide, row in labelled:
+        point = shapely.Point(_number(table, row, x), _number(table, row, y))
+        marks[slide].append(mark(point, label_of[row], in_microns[0]))
+    return Labels(path, name, tuple(columns.rows(labelled)), (), dict(marks), columns, tuple(sorted(columns.excluded)))
 
 
 def _number(table: Table, row: Row, column: int) -> float:

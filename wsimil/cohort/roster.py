@@ -2,19 +2,22 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wsimil.cohort.labelling import choose_labels
+from wsimil.cohort.events import with_follow_up
+from wsimil.cohort.freezing import target_choices
+from wsimil.cohort.labelling import choices_of, choose_labels, label_table
 from wsimil.cohort.labels import Labels
 from wsimil.cohort.options import CohortOptions
+from wsimil.cohort.remembered import recall
 from wsimil.cohort.unreached import unreached
 from wsimil.cohort.whereabouts import origins
 from wsimil.errors import SlideError, UsageError, some
 from wsimil.progress import log
-from wsimil.slides.names import IMAGE_SUFFIXES, slide_id
-from wsimil.store.keys import MASKED, Method
+from wsimil.slides.names import IMAGE_SUFFIXES, SLIDE_SUFFIXES, slide_id
+from wsimil.store.keys import MASKED, TISSUE, Method
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import Workspace
 
@@ -27,6 +30,9 @@ class Roster:
     labels: Labels
     files: dict[str, SlideFile]
     lost: dict[str, str]
+    label_options: CohortOptions  # with which `labels_from` reads the same labels again
+    table: Path | None  # the table that those options name columns of
+    notes: tuple[str, ...]
 
 
 def one_workspace(paths: Sequence[Path]) -> Workspace:
@@ -42,7 +48,9 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
     named = {path.stem: path for path in paths}
     workspace = one_workspace(list(named.values()))
     files, lost = _open(named.values())
-    table = _under_stored_ids(choose_labels(files, options), named)
+    table_path = label_table(files, options)
+    table, label_options = _read_labels(workspace, files, table_path, options)
+    table = _under_stored_ids(table, named)
     labelled = {row.slide for row in table.rows}
     if not labelled:
         if table.path.is_dir():
@@ -56,17 +64,67 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
     for slide, failure in workspace.failures().items():
         if slide not in files or failure.step in ("tile", "import"):
             lost[slide] = failure.message
-    lost |= _left_behind(labelled - named.keys() - lost.keys(), files, workspace)
-    if unmatched := labelled - named.keys() - lost.keys():
+    unfinished, passed_over = _left_behind(labelled - named.keys() - lost.keys(), files, workspace)
+    if passed_over and options.get("piped") and not options.get("allow_missing"):
+        raise UsageError(
+            f"{len(passed_over)} of the workspace's {len(labelled & named.keys()) + len(passed_over)} labelled slides "
+            f"did not come through the pipe ({some(passed_over)}), as when an earlier command dies",
+            "run the pipe again; to use part of the cohort, pass --where COLUMN=VALUE or --allow-missing",
+        )
+    lost |= unfinished
+    if unmatched := labelled - named.keys() - lost.keys() - set(passed_over):
         log.warning("%d rows of %s match none of these slides: %s", len(unmatched), table.path, some(sorted(unmatched)))
-    if unlabelled := named.keys() - labelled:
+    if unlabelled := named.keys() - labelled - set(table.excluded):
         log.warning("%d slides have no label and are left out: %s", len(unlabelled), some(sorted(unlabelled)))
+    notes = []
+    if passed_over:
+        notes.append(f"{len(passed_over)} labelled slides of the workspace were left out: {some(passed_over)}")
+    if table.excluded:
+        notes.append(f"The cohort holds only the rows with {', '.join(label_options['where'] or ())}")
     kept = {slide: files[slide] for slide in sorted(labelled & files.keys() - lost.keys())}
-    return Roster(workspace, table, kept, {slide: lost[slide] for slide in sorted(labelled & lost.keys())})
+    lost = {slide: lost[slide] for slide in sorted(labelled & lost.keys())}
+    return Roster(workspace, table, kept, lost, label_options, table_path, tuple(notes))
 
 
-def _left_behind(absent: set[str], files: dict[str, SlideFile], workspace: Workspace) -> dict[str, str]:
-    """The labelled slides that a step never finished. Leaving out a finished one shows a cohort narrowed on purpose."""
+def _read_labels(
+    workspace: Workspace, files: Mapping[str, SlideFile], table: Path | None, options: CohortOptions
+) -> tuple[Labels, CohortOptions]:
+    """The labels, and the options that read them, with what the workspace remembers filled in."""
+    choices = recall(workspace, table, options.get("target"), choices_of(options))
+    resolved = CohortOptions(
+        labels=options.get("labels"),
+        annotations=options.get("annotations"),
+        target=options.get("target"),
+        bag=options.get("bag"),
+        patient=choices.patient,
+        test=choices.test,
+        where=choices.where,
+    )
+    labels = choose_labels(files, resolved)
+    if labels.path == table or options.get("annotations"):
+        resolved["labels"] = table
+    if labels.columns:
+        log.info("%s", labels.columns)
+    said = target_choices(workspace, labels.target, options)
+    resolved["task"] = said.task
+    resolved["event"] = said.event
+    return _with_all_times(labels, resolved), resolved
+
+
+def labels_from(files: Mapping[str, SlideFile], label_options: CohortOptions) -> Labels:
+    """The labels of `files` as they are now, read with a roster's `label_options` and nothing else."""
+    return _under_stored_ids(_with_all_times(choose_labels(files, label_options), label_options), files)
+
+
+def _with_all_times(labels: Labels, options: CohortOptions) -> Labels:
+    is_survival = options.get("task") == "survival" and labels.marks is None
+    return with_follow_up(labels, options.get("event")) if is_survival else labels
+
+
+def _left_behind(
+    absent: set[str], files: dict[str, SlideFile], workspace: Workspace
+) -> tuple[dict[str, str], list[str]]:
+    """Of the labelled slides that are `absent`: why each that a step never finished is lost, and the finished ones."""
     stored = {slide: path for slide in absent if (path := workspace.slide_path(slide)).exists()}
     others, lost = {}, {}
     for slide, path in stored.items():
@@ -75,13 +133,15 @@ def _left_behind(absent: set[str], files: dict[str, SlideFile], workspace: Works
         except SlideError as error:
             lost[slide] = str(error)
     lost |= {slide: "it was never embedded" for slide, file in others.items() if not file.latest("embeddings")}
-    narrowed = stored.keys() - lost.keys()
-    return lost if narrowed else lost | unreached(absent - stored.keys(), set(origins(files.values())))
+    finished = sorted(stored.keys() - lost.keys())
+    if not finished:  # otherwise the cohort is narrowed, and slides that were never started are no loss
+        lost |= unreached(absent - stored.keys(), set(origins(files.values())))
+    return lost, finished
 
 
 def _under_stored_ids(table: Labels, stored: Collection[str]) -> Labels:
     """Features of `a.png` may be stored under that id, which in a table is read as `a`."""
-    ids = {slide_id(slide): slide for slide in stored if slide.lower().endswith(IMAGE_SUFFIXES)}
+    ids = {slide_id(slide): slide for slide in stored if slide.lower().endswith(SLIDE_SUFFIXES + IMAGE_SUFFIXES)}
     ids = {short: slide for short, slide in ids.items() if short not in stored}
     if not ids or table.marks:
         return table
@@ -192,7 +252,10 @@ def describe_tiles(method: Method) -> str:
     scale = "{size_px} px at {mpp:g} µm/px".format(**method.settings)
     if method.of_structures:
         return f"{scale} on the structures of {method.root.notes.get('segmenter', 'annotations')}"
-    scale += " in masks" * (method.root == MASKED)
+    if method.root == MASKED:
+        scale += " in masks"
+    elif method.of_tissue and method.detector < TISSUE.version:
+        scale += " by the earlier tissue detector"
     return scale + ", overlap {overlap:g}, tissue {min_tissue:g}".format(**method.settings)
 
 

@@ -14,6 +14,16 @@ from wsimil.slides.names import tcga_patient
 from wsimil.specs import Task
 from wsimil.store.atomic import write_json
 from wsimil.store.keys import digest
+from wsimil.store.workspace import Workspace
+
+APART = ("site", "scanner")
+CONTENT = "file "  # begins the identities that are fingerprints or signatures
+
+
+def split_folder(workspace: Workspace, target: str, apart: str | None) -> Path:
+    """Where a split, its selection and its scorers are kept. A split that keeps sites `apart` has its own folder."""
+    folder = workspace.target_folder(target)
+    return folder.with_name(f"{folder.name}.apart-{apart}") if apart else folder
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Split:
 def identities(slide: str, patient: str, fingerprints: Iterable[str]) -> set[str]:
     """Every name under which two slides count as the same person's."""
     people = {patient, tcga_patient(slide), tcga_patient(patient)}
-    return {f"patient {name.casefold()}" for name in people if name} | {f"file {each}" for each in fingerprints}
+    return {f"patient {name.casefold()}" for name in people if name} | {CONTENT + each for each in fingerprints}
 
 
 def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str]]) -> list[Group]:
@@ -68,8 +78,8 @@ def group_rows(rows: Sequence[LabelRow], fingerprints: Mapping[str, Iterable[str
     ]
     if torn := [group.name for group in groups if len({row.test for row in group.rows}) > 1]:
         raise LeakError(
-            f"patients {some(torn)} have the same or their own slides both in and out of split=test",
-            "put all of a patient's slides on one side",
+            f"patients {some(torn)} have slides, or copies of one slide, both in and out of the test set",
+            "put all of a patient's slides and all copies on one side",
         )
     return groups
 
@@ -144,6 +154,11 @@ def check(split: Split, groups: Sequence[Group], classes: Sequence[str]) -> None
 def check_class_sizes(groups: Sequence[Group], classes: Sequence[str], folds: int) -> None:
     for name in classes:
         patients = [g.name for g in groups if not g.rows[0].test and any(row.label == name for row in g.rows)]
+        if not patients:
+            raise UsageError(
+                f"every slide of class {name!r} is a test slide, so none can train",
+                "correct the table or --test, or pass --test none",
+            )
         if len(patients) < folds:
             raise UsageError(
                 f"class {name!r} has {len(patients)} patients to train ({some(patients)}), too few for {folds} folds",

@@ -9,19 +9,12 @@ import numpy as np
 from wsimil.cohort.dealers import HELD_OUT, Group
 from wsimil.cohort.labels import LabelRow
 from wsimil.errors import LeakError, SlideError, UsageError, some
-from wsimil.slides.names import tcga_patient
 from wsimil.slides.overview import overview_scale, read_overview
 from wsimil.slides.slide import Slide
-from wsimil.slides.tissue import tissue_mask
+from wsimil.slides.tissue import detect_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
 from wsimil.store.keys import digest
 from wsimil.store.slide_file import SlideFile, Source
-
-
-def site_of(row: LabelRow) -> str:
-    """The table's, or else the tissue source site in a TCGA barcode."""
-    barcode = tcga_patient(row.slide) or tcga_patient(row.patient)
-    return row.site or (barcode[:7] if barcode else "")
 
 
 def with_traits(file: SlideFile) -> Source | None:
@@ -29,14 +22,14 @@ def with_traits(file: SlideFile) -> Source | None:
     if (source := file.source) and not source.scanner:
         with suppress(SlideError), Slide(file.require_source()) as slide:
             overview = read_overview(slide, scale := overview_scale(slide, source.mpp))
-            colour = mean_colour(overview, tissue_mask(overview, source.mpp * scale))
+            colour = mean_colour(overview, detect_tissue(overview, source.mpp * scale).tissue)
             return replace(source, scanner=scanner_of(slide), colour=colour)
     return source
 
 
 def place_of(what: str, row: LabelRow, file: SlideFile) -> str:
     """The slide's `site` or `scanner`, if it is known."""
-    return site_of(row) if what == "site" else (source.scanner if (source := with_traits(file)) else "")
+    return row.site if what == "site" else (source.scanner if (source := with_traits(file)) else "")
 
 
 def folds_apart(

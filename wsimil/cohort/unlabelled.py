@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from wsimil.cohort.choices import Choices
+from wsimil.cohort.copies import content_ids, copy_names, copy_sets, is_signature
 from wsimil.cohort.dealers import HELD_OUT, TRAIN
 from wsimil.cohort.labels import LabelRow, read_slides
+from wsimil.cohort.remembered import recall
 from wsimil.cohort.split import Split, identities
 from wsimil.cohort.whereabouts import nearby_labels
 from wsimil.errors import UsageError, some
@@ -18,19 +21,26 @@ def pretraining_slides(
 ) -> list[Seen]:
     """Those of the slides, given by id with their `fingerprints`, that no table or frozen split holds out."""
     path = Path(labels) if labels else nearby_labels(origins)
-    rows = {row.slide: row for row in read_slides(path)} if path else {}
+    rows = {row.slide: row for row in read_slides(path, recall(workspace, path, None, Choices()))} if path else {}
     tests = {row.slide: row.patient for row in rows.values() if row.test} | _frozen_tests(workspace, rows)
-    barred = {
-        name
-        for slide, patient in tests.items()
-        for name in identities(slide, patient, fingerprints.get(slide) or workspace.slide_file(slide).fingerprints())
-    }
+    ids = {slide: {*own, *content_ids(workspace.slide_file(slide))} for slide, own in fingerprints.items()}
+    ids |= {slide: content_ids(workspace.slide_file(slide)) for slide in tests.keys() - ids.keys()}
+    copies = copy_names(copy_sets(ids))
+    barred = {name for slide, patient in tests.items() for name in identities(slide, patient, copies[slide])}
     slides = []
     for slide in sorted(fingerprints):
         patient = rows[slide].patient if slide in rows else slide
-        if slide not in tests and not identities(slide, patient, fingerprints[slide]) & barred:
-            own = sorted(fingerprints[slide])
-            slides.append(Seen(slide=slide, patient=patient, group=patient, label="", fingerprints=own, roles=TRAIN))
+        if slide not in tests and not identities(slide, patient, copies[slide]) & barred:
+            seen = Seen(
+                slide=slide,
+                patient=patient,
+                group=patient,
+                label="",
+                fingerprints=sorted(fingerprints[slide]),
+                signatures=sorted(filter(is_signature, ids[slide])),
+                roles=TRAIN,
+            )
+            slides.append(seen)
     if left_out := fingerprints.keys() - {seen.slide for seen in slides}:
         log.info("%d test slides are kept out: %s", len(left_out), some(sorted(left_out)))
     if not slides:

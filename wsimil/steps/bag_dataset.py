@@ -86,9 +86,10 @@ def bags(
         roster = read_roster(paths, options)
         features = choose_features(roster.files.values(), options.get("features"))
         cohort = form_cohort(roster, features, options)
+        if fold is not None and not 0 <= fold < cohort.folds:
+            raise UsageError(f"there is no fold {fold}", f"give 0 to {cohort.folds - 1}")
+        cohort.freeze()
     if role is None or fold is None:
         return BagDataset(cohort, [bag for bag in cohort.bags if role is None or bag.is_test], features)
-    if not 0 <= fold < cohort.folds:
-        raise UsageError(f"there is no fold {fold}", f"give 0 to {cohort.folds - 1}")
     members = [bag for bag in cohort.bags if bag.roles[fold] == _LETTERS[role] and not bag.is_test]
     return BagDataset(cohort, members, features)

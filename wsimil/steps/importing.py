@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from wsimil.cohort.imports import feature_fingerprint
 from wsimil.errors import SlideError, UsageError, some
 from wsimil.machine import cores
 from wsimil.parallel import each
@@ -20,6 +20,7 @@ from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
 from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.store.damage import mended_file
 from wsimil.store.foreign import ForeignBag, find_bags, read_bag
+from wsimil.store.foreign.signature import feature_signature
 from wsimil.store.keys import Method, digest
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import PathLike, Workspace
@@ -122,7 +123,7 @@ class Importer:
                 return commit(file, latest=[tiles, old])
         bag = read_bag(path, mpp)
         features = self._checked(path, bag)
-        identity = xxhash.xxh3_128_hexdigest(features.data)
+        identity = feature_fingerprint(features)
         first = file.tiles_of(old).details["file"] if old and identity != old.fingerprint else place["file"]
         if first != place["file"] and not self.force:
             raise SlideError(
@@ -130,7 +131,8 @@ class Importer:
                 "give another --encoder name, or pass --force to replace them",
             )
         assert self.method.parent
-        tiles = Result(self.method.parent, identity, None, len(features), place | _geometry(bag) | {"slide_mpp": mpp})
+        details = place | _geometry(bag) | {"slide_mpp": mpp, "signature": feature_signature(features)}
+        tiles = Result(self.method.parent, identity, None, len(features), details)
         embeddings = tiles.child(self.method, dim=features.shape[1])
         return commit(file, [(tiles, _cells(bag)), (embeddings, {"features": features})], [tiles, embeddings])
 
@@ -147,7 +149,7 @@ class Importer:
 
 
 def _geometry(bag: ForeignBag) -> dict[str, Any]:
-    known = {name: getattr(bag, name) for name in ("side", "size_px", "tile_um", "mpp", "in_microns")}
+    known = {name: getattr(bag, name) for name in ("side", "size_px", "tile_um", "mpp", "in_microns", "magnification")}
     return known | {"has_coords": bag.coords is not None}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from wsimil.cohort.cohort import Cohort
 from wsimil.cohort.labels import Labels
-from wsimil.cohort.traits import place_of, site_of, with_traits
+from wsimil.cohort.traits import place_of, with_traits
 from wsimil.parallel import each
 from wsimil.stats.shortcuts import predictability
 from wsimil.store.keys import Method, digest
@@ -24,7 +24,7 @@ def check_shortcuts(cohort: Cohort, labels: Labels, tiles: Method, workers: int)
     files = {bag.files[0].slide: bag.files[0] for bag in bags}
     sources = {file.slide: found.result() for file, found in each(with_traits, list(files.values()), workers)}
     traits = [
-        _traits(sources[bag.files[0].slide], site_of(labels.row(bag.files[0].slide)), bag.files, tiles) for bag in bags
+        _traits(sources[bag.files[0].slide], labels.row(bag.files[0].slide).site, bag.files, tiles) for bag in bags
     ]
     results = []
     for name in traits[0]:
@@ -47,10 +47,14 @@ def shared_with_tests(cohort: Cohort, labels: Labels) -> list[str]:
 def _traits(source: Source | None, site: str, files: tuple[SlideFile, ...], tiles: Method) -> dict[str, Any]:
     """Names, or lists of numbers; empty where unknown."""
     mpp = source.mpp if source else files[0].require(tiles).details.get("mpp")
+    ink = files[0].require(tiles).details.get("ink")
+    blur = files[0].require(tiles).details.get("out_of_focus")
     return {
         "scanner": source and source.scanner,
         "resolution": mpp and [math.log(mpp)],
         "site": site,
         "tile count": [math.log(sum(file.require(tiles).count for file in files))],
         "mean colour": source and list(bytes.fromhex(source.colour)),
+        "pen ink": None if ink is None else [ink],
+        "focus": None if blur is None else [blur],
     }

@@ -22,3 +22,4 @@ class ForeignBag:
     mpp: float | None = None
     encoder: str | None = None
     in_microns: bool = False
+    magnification: float | None = None  # at which the tiles were cut, such as 20

@@ -17,6 +17,7 @@ from wsimil.store.foreign.bag import ForeignBag
 Attributes = Mapping[str, Any]
 _FEATURE_NAMES = ("features", "feats", "patch_embeddings")  # the last two are STAMP's
 _EARLY_STAMP_PX, _EARLY_STAMP_UM = 224, 256.0
+_MPP_AT_1X = 10
 
 
 def read_bag(path: Path, slide_mpp: float | None = None) -> ForeignBag:
@@ -45,7 +46,7 @@ def read_bag(path: Path, slide_mpp: float | None = None) -> ForeignBag:
 def _read_file(path: Path, slide_mpp: float | None) -> ForeignBag:
     match path.suffix.lower():
         case ".h5":
-            with h5py.File(path, "r") as file:
+            with h5py.File(path, "r", locking=False) as file:
                 return _read_h5(path, file, slide_mpp)
         case ".pt":
             return ForeignBag(arrays.read_pt(path))
@@ -95,7 +96,13 @@ def _in_pixels(bag: ForeignBag, coords: NDArray[np.float64], attributes: Attribu
     size_px, side = _positive(attributes, "patch_size"), _positive(attributes, "patch_size_level0")
     if size_px and not side and (downsample := _downsample(attributes)):
         side = float(round(size_px * downsample))
-    return replace(bag, coords=coords.astype(np.int64), side=side, size_px=round(size_px) if size_px else None)
+    return replace(
+        bag,
+        coords=coords.astype(np.int64),
+        side=side,
+        size_px=round(size_px) if size_px else None,
+        magnification=_positive(attributes, "target_magnification"),
+    )
 
 
 def _downsample(attributes: Attributes) -> float | None:
@@ -123,6 +130,7 @@ def _in_microns(bag: ForeignBag, coords: NDArray[np.float64], root: Attributes, 
         tile_um=tile_um,
         mpp=mpp,
         in_microns=slide_mpp is None,
+        magnification=_MPP_AT_1X * size_px / tile_um if size_px and tile_um else None,
     )
 
 
@@ -143,7 +151,7 @@ def _neighbours(path: Path) -> list[Path]:
 
 def _completed(bag: ForeignBag, neighbour: Path) -> ForeignBag:
     """Take what `bag` lacks from a neighbour, unless that describes some other tiling of the slide."""
-    with arrays.blamed_on(neighbour), h5py.File(neighbour, "r") as file:
+    with arrays.blamed_on(neighbour), h5py.File(neighbour, "r", locking=False) as file:
         coords, attributes = _coordinates(neighbour, file)
         if coords is None or (bag.coords is not None and not np.array_equal(coords, bag.coords)):
             return bag
