@@ -165,8 +165,8 @@ def test_events_are_read_as_they_are_meant(cohort):
         ("DFS_MONTHS", {"OS_STATUS": "1:DECEASED"}, None, "--event"),
         ("days to recurrence", {"dead": 1}, None, "--event"),
         ("months", {"event": 1}, "evnt", "one of these with --event"),
-        ("months", {"uncensored": 1}, "uncensored", "rename"),
-        ("months", {"Status (1=dead, 0=censored)": 1}, "Status (1=dead, 0=censored)", "rename"),
+        ("months", {"uncensored": 1}, "uncensored", "--event .*=VALUE"),
+        ("months", {"Status (1=dead, 0=censored)": 1}, "Status (1=dead, 0=censored)", "--event .*=VALUE"),
     ],
 )
 def test_a_time_takes_its_own_event_and_no_other(target, others, event, expected):

@@ -61,7 +61,7 @@ def _conditions(option: str, texts: Sequence[str] | None) -> tuple[str, ...]:
 
 
 def _column_name(condition: str) -> str:
-    return condition.partition("=")[0]
+    return condition.rpartition("=")[0]
 
 
 def named_columns(table: Table, name: str) -> list[int]:
@@ -82,7 +82,7 @@ def named_column(table: Table, name: str, option: str) -> int:
 
 def matching_rows(table: Table, condition: str, option: str) -> tuple[int, set[Row]]:
     """The column that `condition` names, and the rows that meet it. A value that no row has is a typing error."""
-    name, _, value = condition.partition("=")
+    name, _, value = condition.rpartition("=")
     column = named_column(table, name, option)
     rows = {row for row in table.rows if class_key(row.cells[column]) == class_key(value)}
     if not rows:

@@ -35,9 +35,10 @@ def _event_column(labels: Labels, named: str | None) -> str:
     """Unless `named`, the only one that can belong to the target: PFI.time takes PFI, and never vital_status."""
     table = _table(labels)
     if named:
-        if not named_columns(table, named):
-            raise table.lacks(repr(named), "choose one of these with --event")
-        return named
+        column = named if named in table.columns else named.rpartition("=")[0] or named
+        if not named_columns(table, column):
+            raise table.lacks(repr(column), "choose one of these with --event")
+        return column
     target = name_key(labels.target)
     endpoint = re.match(rf"({_ENDPOINT})(?=time|month|day|year|week|$)", target)
     of_death = endpoint[1] == "os" if endpoint else not _OTHER_THAN_DEATH.search(target)
@@ -56,12 +57,12 @@ def read_events(labels: Labels, event: str | None) -> tuple[dict[str, bool], str
     """By slide, whether the event was seen; and how the column was read. `event` is COLUMN or COLUMN=VALUE."""
     table = _table(labels)
     assert labels.columns
-    if event and "=" in event and event not in table.columns:
+    column = _event_column(labels, event)
+    if event and event != column:
         matching_rows(table, event, "--event")
-        column, _, value = event.partition("=")
+        value = event.rpartition("=")[2]
         cells = read_column(labels.columns, column)
         return {slide: class_key(cell) == class_key(value) for slide, cell in cells.items() if cell}, event
-    column = _event_column(labels, event)
     cells = {slide: cell for slide, cell in read_column(labels.columns, column).items() if cell}
     meanings = {cell: _is_event(labels, column, slide, cell) for slide, cell in cells.items()}
     values = sorted(cell for cell, is_event in meanings.items() if is_event)
@@ -97,7 +98,7 @@ def with_follow_up(labels: Labels, event: str | None) -> Labels:
     target = name_key(labels.target)
     is_follow_up = bool(_FOLLOW_UP.search(target))
     side = [slide for slide, is_event in events.items() if is_event == is_follow_up]  # whom the target may leave out
-    ends_in_death = not _OTHER_THAN_DEATH.search(name_key(_event_column(labels, (event or "").partition("=")[0])))
+    ends_in_death = not _OTHER_THAN_DEATH.search(name_key(_event_column(labels, event)))
     partner = _partner(labels, _DEATH if is_follow_up else _FOLLOW_UP) if ends_in_death or not is_follow_up else None
     if partner and (is_follow_up or _DEATH.search(target) or _mostly_empty(side, times)):
         cells = read_column(labels.columns, partner)

@@ -119,11 +119,12 @@ def _suggestive_columns(
             continue
         values = {slide: folded(value) for slide, value in values.items() if not is_missing(value)}
         distinct = set(values.values())
-        if MAYBE_PATIENT.rank(name) is not None and len(distinct) > _FEWEST_NUMBERED:
-            yield name, values
-        elif _many_small_groups(list(values.values())) and (
-            _ID_NAME.fullmatch(name_key(name)) or _look_like_ids(distinct) or _share_labels(values, rows)
-        ):
+        if MAYBE_PATIENT.rank(name) is not None:
+            suggestive = len(distinct) > _FEWEST_NUMBERED
+        else:
+            holds_ids = bool(_ID_NAME.fullmatch(name_key(name))) or _look_like_ids(distinct)
+            suggestive = _many_small_groups(list(values.values())) and (holds_ids or _share_labels(values, rows))
+        if suggestive:
             yield name, values
 
 
