@@ -38,7 +38,7 @@ def seen_slides(cohort: Cohort) -> list[Seen]:
 
 
 def identities_of(seen: Seen) -> set[str]:
-    return identities(seen.slide, seen.patient, [*seen.fingerprints, *getattr(seen, "signatures", [])])
+    return identities(seen.slide, seen.patient, [*seen.fingerprints, *seen.signatures])
 
 
 def _signatures(names: Iterable[str]) -> list[str]:

@@ -21,6 +21,7 @@ _STEM_END = re.compile(r"[-_.,;+#(\s]+|(?<=\d)(?=(?:[a-z]{1,2}|slide|block|level
 _ID_NAME = re.compile(r".*(id|number|nr|barcode)|.*(accession|specimen|block|biopsy|sample)(no|code|name)?")
 _ID_VALUE = re.compile(r"(?=.*[a-z])(?=.*\d\d)\S+|0\d\d+|\d{6,}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[-./](\d\d?|[a-z]{3})[-./]\d{2,4}.*")
+_MEASUREMENT = re.compile(r"-\d+|-?\d*[.,]\d+")
 _FEWEST_NUMBERED = 4  # groups, to be patients and not classes or sets
 _FEWEST_UNNUMBERED = 12
 _USUAL_SLIDES = 4  # of a patient
@@ -136,7 +137,9 @@ def _look_like_ids(values: Iterable[str]) -> bool:
 def _share_labels(values: Mapping[str, str], rows: Mapping[str, LabelRow]) -> bool:
     """Whether slides with one value have one label, more often than chance allows, as a patient's slides do."""
     shared = [slides for slides in _members(values) if len(slides) > 1]
-    if not shared or max(map(len, shared)) > 3 * _USUAL_SLIDES:
+    if 3 * sum(map(len, shared)) < len(values) or max(map(len, shared)) > 3 * _USUAL_SLIDES:
+        return False
+    if any(_MEASUREMENT.fullmatch(value) for value in values.values()):
         return False
     if any(len({rows[slide].label for slide in slides}) > 1 for slides in shared):
         return False
