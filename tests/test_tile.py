@@ -100,7 +100,7 @@ def test_a_rerun_rewrites_nothing_and_new_settings_add_a_result():
     assert versions() == before
     wsimil.tile(path, size=128)
     assert [tiles.method.settings["size_px"] for tiles in stored(slide="a").current("tiles")] == [256, 128]
-    wsimil.tile(path)
+    wsimil.tile(path, size=256)
     assert stored(slide="a").latest("tiles") == first
 
 

@@ -45,7 +45,7 @@ def retiled():
     """The file of a slide, from before it was tiled again."""
     wsimil.tile(make_slide("a.svs"), size=320, min_tissue=0.01)
     old = stored()[0]
-    wsimil.tile("a.svs")
+    wsimil.tile("a.svs", size=256, min_tissue=0.25)
     return old
 
 

@@ -157,6 +157,7 @@ def _stdin_paths() -> Iterator[Path]:
 def _stdin_text() -> Iterator[str]:
     """What has arrived, piece by piece. A list that Windows wrote can start with a byte-order mark."""
     piece = os.read(0, _STDIN_BYTES)  # and not through a buffer, whose lock would hang the exit
+    decoder: codecs.IncrementalDecoder
     if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         decoder = codecs.getincrementaldecoder("utf-16")("replace")
     else:

@@ -14,14 +14,14 @@ from wsimil.specs import DEFAULT_ENCODER, StructureTileSpec, TileSpec
 
 def _default(name: str) -> str:
     tissue, structures = (spec.model_fields.get(name) for spec in (TileSpec, StructureTileSpec))
-    return f"Default: {tissue and tissue.default}" + (
-        f", or {structures.default} for structures." if structures else "."
-    )
+    first = f"Default: the workspace's, and at first {tissue and tissue.default}"
+    return f"{first}, or {structures.default} for structures." if structures else f"{first}."
 
 
 def tile(
     slides: Annotated[
-        list[Path] | None, Argument(help="Slides, folders of them, or - to read paths from stdin.")
+        list[Path] | None,
+        Argument(help="Slides, folders of them, or - to read paths from stdin. Default: the workspace's."),
     ] = None,
     mpp: Annotated[float | None, Option(help=f"The tiles' µm/px. {_default('mpp')}")] = None,
     size: Annotated[int | None, Option(help=f"A tile's side in pixels. {_default('size_px')}")] = None,
@@ -30,12 +30,21 @@ def tile(
     ] = None,
     min_tissue: Annotated[float | None, Option(help=f"The share that must be tissue. {_default('min_tissue')}")] = None,
     masks: Annotated[
-        Path | None, Option(help="A folder of your own tissue masks or outlines, named after the slides.")
+        Path | None,
+        Option(
+            help="A folder of your own tissue masks or outlines, named after the slides, or none to detect the tissue. "
+            "Default: the workspace's."
+        ),
+    ] = None,
+    detector: Annotated[
+        int | None, Option(help="The version of tissue detection: 2, or 1 for the earlier colour rules.")
     ] = None,
     structures: Annotated[
         bool, Option("--structures", help="Tile what segment found, by default on all slides.")
     ] = False,
-    max_side: Annotated[int | None, Option(help="Shrink a structure that is more tiles wide than this.")] = None,
+    max_side: Annotated[
+        int | None, Option(help="Shrink a structure that is more tiles wide than this. 0 shrinks none.")
+    ] = None,
     slide_mpp: o.SlideMpp = None,
     store: o.Store = o.STORE,
     workers: o.Workers = None,
@@ -54,6 +63,7 @@ def tile(
         overlap=overlap,
         min_tissue=min_tissue,
         masks=masks,
+        detector=detector,
         shard=shard,
         ray=ray,
         slide_mpp=o.parse_mpp(slide_mpp),
@@ -67,21 +77,26 @@ def tile(
 def embed(
     files: o.Files = None,
     encoder: Annotated[
-        str,
+        str | None,
         Option(
-            help="A name from --list, a timm name, hf-hub:ID, transformers:ID, a checkpoint or a pretrained name.",
+            help="A name from --list, a timm name, hf-hub:ID, transformers:ID, a checkpoint or a pretrained name. "
+            f"Default: the workspace's, and at first {DEFAULT_ENCODER}.",
             autocompletion=encoder_names,
         ),
-    ] = DEFAULT_ENCODER,
+    ] = None,
     listing: Annotated[bool, Option("--list", help="Show the encoders that have short names, and stop.")] = False,
     weights: o.Weights = None,
     input_px: o.InputPx = None,
-    views: Annotated[int, Option(help="Augmented copies to store as well, which training then draws from.")] = 0,
+    views: Annotated[
+        int | None, Option(help="Augmented copies to store for training. Default: the workspace's, and at first 0.")
+    ] = None,
     selected: Annotated[
         bool, Option("--selected", help="Only the tiles that select chose, for a large encoder.")
     ] = False,
     target: Annotated[str | None, Option(help="Whose selection, if several targets have one.")] = None,
-    fp8: Annotated[bool, Option("--fp8", help="8-bit linear layers for a large ViT, on a recent GPU.")] = False,
+    fp8: Annotated[
+        bool | None, Option("--fp8/--no-fp8", help="8-bit linear layers for a large ViT, on a recent GPU.")
+    ] = None,
     device: o.Devices = "auto",
     batch_size: Annotated[int | None, Option(min=1, help="Default: chosen for the device.")] = None,
     store: o.Store = o.STORE,

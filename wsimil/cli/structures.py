@@ -23,11 +23,13 @@ def segment(
     slides: Annotated[
         list[Path] | None, Argument(help="Slides, folders of them, or - for stdin. Default: all.")
     ] = None,
-    model: Annotated[Path | None, Option(help="A U-Net's name or folder.")] = None,
+    model: Annotated[
+        Path | None, Option(help="A U-Net's name or folder. Default: the workspace's U-Net or outlines.")
+    ] = None,
     annotations: Annotated[Path | None, Option(help=_DRAWINGS)] = None,
     keep_cut: Annotated[
-        bool, Option("--keep-cut", help="Keep a U-Net's structures that the slide's edge cuts.")
-    ] = False,
+        bool | None, Option("--keep-cut/--no-keep-cut", help="Keep a U-Net's structures that the slide's edge cuts.")
+    ] = None,
     slide_mpp: o.SlideMpp = None,
     device: o.Devices = "auto",
     store: o.Store = o.STORE,

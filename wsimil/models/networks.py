@@ -14,7 +14,6 @@ from wsimil.models.catalog import ENCODERS, TRANSFORMERS, EncoderRecipe, encoder
 from wsimil.models.ctranspath import ConvStem
 from wsimil.models.hub import CHECKPOINT_SUFFIXES, cached_revision, first_line, weight_files
 from wsimil.models.plugins import load_plugin
-from wsimil.progress import log
 
 _CTRANSPATH = "ctranspath"
 _INPUT_RANGE_PX = (32, 4096)
@@ -22,9 +21,10 @@ _WRAPPER_PREFIXES = ("module.", "backbone.", "model.")
 
 
 def short_name(name: str) -> str | None:
-    """The catalogue's spelling of `name`, if it has one."""
-    names = {known.lower(): known for known in reversed(encoder_names())}
-    return _CTRANSPATH if name.lower() == str(ENCODERS[_CTRANSPATH].repository).lower() else names.get(name.lower())
+    """The catalogue's name for `name`, or for that repository, whose config.json alone would give other features."""
+    names = {recipe.repository.lower(): known for known, recipe in reversed(ENCODERS.items()) if recipe.repository}
+    names |= {known.lower(): known for known in reversed(encoder_names())}
+    return names.get(name.lower())
 
 
 def canonical_name(name: str) -> str:
@@ -36,8 +36,6 @@ def canonical_name(name: str) -> str:
         raise UsageError(f"the checkpoint {bare} does not exist", "check the path")
     short = bare.removeprefix("timm/")
     if "/" in short:
-        if known := next((each for each, recipe in ENCODERS.items() if recipe.repository == bare), None):
-            log.warning("%s is built from its config.json alone; --encoder %s follows its maker's recipe", bare, known)
         return f"hf-hub:{bare}"
     if not timm.is_model(short):
         near = [known for known in encoder_names() if short[:4].lower() in known]

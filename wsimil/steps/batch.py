@@ -31,13 +31,16 @@ class Tally:
 
     def __init__(self, step: str, on_done: OnDone, record: bool = True, quiet: bool = False) -> None:
         self.outcome, self._level = Outcome(), logging.DEBUG if quiet else logging.ERROR
-        self._step, self._on_done, self._record, self._lock = step, on_done, record, threading.Lock()
+        self.on_done = on_done
+        self._step = step
+        self._record = record
+        self._lock = threading.Lock()
 
     def done(self, path: Path) -> None:
         with self._lock:
             self.outcome.done.append(path)
-            if self._on_done:
-                self._on_done(path)
+            if self.on_done:
+                self.on_done(path)
 
     @contextmanager
     def attempt(self, workspace: Workspace | None, slide: str, source: Path | None = None) -> Iterator[None]:

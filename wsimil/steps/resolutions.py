@@ -38,7 +38,7 @@ class Resolutions:
         if self.fallback is None or self.fallback == known.mpp:
             return known
         if known.mpp_from == "number":
-            log.warning("%s goes from the %g µm/px given earlier to %g", slide, known.mpp, self.fallback)
+            log.info("%s goes from the %g µm/px given earlier to %g", slide, known.mpp, self.fallback)
             return replace(known, mpp=float(self.fallback))
         if abs(self.fallback / known.mpp - 1) > 0.05:
             log.warning("%s keeps its %.4g µm/px; only a --slide-mpp table overrides that", slide, known.mpp)

@@ -24,15 +24,16 @@ from wsimil.slides.structures import Structures
 from wsimil.slides.tissue import detect_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
 from wsimil.specs import SegmenterSpec
-from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, slide_files
+from wsimil.steps.batch import OnDone, Outcome, Paths, Tally
 from wsimil.steps.resolutions import Resolutions, SlideMpp
-from wsimil.steps.sources import Found, for_each_slide, identify
+from wsimil.steps.sources import Found, for_each_slide, identify, slides_to_work_on
 from wsimil.steps.spreading.spread import is_spread, spread
 from wsimil.steps.spreading.worker import once
 from wsimil.store.atomic import copy_file
 from wsimil.store.damage import mended_file
 from wsimil.store.keys import DRAWN, Method
 from wsimil.store.pretrained import WEIGHTS, load_pretrained
+from wsimil.store.settings import Location, SegmentSettings
 from wsimil.store.slide_file import Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import commit
@@ -49,7 +50,7 @@ def segment(
     *,
     model: PathLike | None = None,
     annotations: PathLike | None = None,
-    keep_cut: bool = False,
+    keep_cut: bool | None = None,
     store: PathLike | None = None,
     slide_mpp: SlideMpp = None,
     device: str = "auto",
@@ -61,25 +62,54 @@ def segment(
 ) -> Outcome:
     """Find the structures of `slides` (default: the workspace's) with the U-Net `model`, or read `annotations`.
 
+    With neither, the workspace's last run is continued.
     A U-Net's structures that the slide's edge cuts are left out, unless `keep_cut`.
     `shard` ("2/8", counting from 1) keeps one part of the slides, and `ray` is a cluster's address or "local".
     """
+    options = dict(locals())
+    workspace = Workspace.at(store)
+    resolutions = Resolutions.of(slide_mpp)
     if is_spread(shard, ray, device):
-        return spread(segment, locals(), Outcome())
-    workspace, workers = Workspace.at(store), workers or cores()
-    finder = once("finder", lambda: named_finder(model, annotations, workspace, device, workers, keep_cut))
-    if finder is None:
-        raise UsageError("segment needs a U-Net or outlines", "pass --model or --annotations")
-    if slides is None:
-        slides = [SlideFile.open(path).require_source() for path in slide_files(None, store)]
+        options["slides"] = slides_to_work_on(slides, workspace, resolutions, force)
+        return spread(segment, options, Outcome())
+    workers = workers or cores()
+    finder, settings = once("finder", lambda: _chosen_finder(model, annotations, keep_cut, workspace, device, workers))
+    slides = slides_to_work_on(slides, workspace, resolutions, force)
     with workspace.in_use():
         if isinstance(finder, UnetFinder):
             finder.keep(workspace)
-        segmenter, tally = Segmenter(workspace, finder, Resolutions.of(slide_mpp), force), Tally("segment", on_done)
+        segmenter = Segmenter(workspace, finder, resolutions, force)
+        tally = Tally("segment", settings.remembering(workspace, on_done))
         at_once = _SLIDES_AT_ONCE if isinstance(finder, UnetFinder) else workers
         outcome = for_each_slide(segmenter, slides, workspace, tally, "Segmenting", at_once)
-    log.info("%d slides are segmented; check them in %s", len(outcome.done), workspace.root / "thumbnails")
+    log.info("%d slides are segmented; check them in %s", len(outcome.done), workspace.thumbnails)
     return outcome
+
+
+def _chosen_finder(
+    model: PathLike | None,
+    annotations: PathLike | None,
+    keep_cut: bool | None,
+    workspace: Workspace,
+    device: str,
+    workers: int,
+) -> tuple["Finder", SegmentSettings]:
+    """What the options name, or else what the workspace used last."""
+    earlier = SegmentSettings.of(workspace)
+    if keep_cut is None:
+        keep_cut = earlier is not None and earlier.regions.settings.get("keep_cut", False)
+    if earlier and earlier.annotations and not (model or annotations):
+        annotations = earlier.annotations.find(workspace)
+        log.info("Continuing with the workspace's outlines, %s", annotations)
+    finder = named_finder(model, annotations, workspace, device, workers, keep_cut)
+    if finder is None:
+        if earlier is None:
+            raise UsageError("segment needs a U-Net or outlines", "pass --model or --annotations")
+        method = replace(earlier.regions, settings=earlier.regions.settings | {"keep_cut": keep_cut})
+        log.info("Continuing with the workspace's U-Net, %s", method.notes["segmenter"])
+        finder = UnetFinder(method, workspace.encoders / method.weights_name, device, workers)
+    folder = Location.of(annotations, workspace) if annotations else None
+    return finder, SegmentSettings(regions=finder.method, annotations=folder)
 
 
 class Finder(Protocol):

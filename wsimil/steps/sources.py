@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from wsimil.errors import SlideError, UsageError, some
@@ -11,10 +12,12 @@ from wsimil.progress import meter
 from wsimil.slides.files import find_slides, is_slide
 from wsimil.slides.fingerprint import fingerprint, stamp
 from wsimil.slides.names import slide_id
+from wsimil.slides.slide import Slide
 from wsimil.steps.batch import Outcome, Paths, Tally, as_paths
 from wsimil.steps.rereading import has_same_files, read_source
 from wsimil.steps.resolutions import Resolutions
 from wsimil.store.pictures import is_signed
+from wsimil.store.settings import readable_files
 from wsimil.store.slide_file import SlideFile, Source
 from wsimil.store.workspace import Workspace
 
@@ -48,6 +51,56 @@ def gather_slides(slides: Paths) -> Iterable[Found]:
     if absent := [path for path in paths if not path.exists() and slide_id(path.name) == path.name]:
         raise UsageError(f"{some(absent)} does not exist", "name slides or a folder of them")
     return [with_namesake(path) for path in list(distinct())]
+
+
+def slides_to_work_on(slides: Paths | None, workspace: Workspace, resolutions: Resolutions, force: bool) -> Paths:
+    """`slides`, or by default those of the workspace, once it is clear what a number as `--slide-mpp` is meant for."""
+    if slides is None:
+        slides = _slides_of(workspace)
+    if resolutions.fallback is None or force or not workspace.slide_paths():
+        return slides
+    paths = [path for path, _ in gather_slides(slides)]
+    sources = {
+        path: _known_source(path, workspace) for path in paths if slide_id(path.name) not in resolutions.by_slide
+    }
+    given_before = {path: source.mpp for path, source in sources.items() if source and source.mpp_from == "number"}
+    changed = [path.name for path, mpp in given_before.items() if mpp != resolutions.fallback]
+    if changed and any(source is None and _lacks_resolution(path) for path, source in sources.items()):
+        raise UsageError(
+            f"--slide-mpp {resolutions.fallback:g} would serve new slides, and also replace the resolution given "
+            f"earlier for {some(changed)}",
+            "name only the slides that it is meant for, or give a table of slide,mpp",
+        )
+    return paths
+
+
+def _slides_of(workspace: Workspace) -> list[Path]:
+    """Where its slides are or were, those included that have only failed so far."""
+    records = (record for record in workspace.failure_records().values() if record["step"] != "import")
+    failed = {record["slide"]: record.get("source") for record in records}
+    paths = {slide: Path(source) for slide, source in failed.items() if source and Path(source).exists()}
+    for file in readable_files(workspace):
+        if file.source:
+            paths[file.slide] = file.locate(file.source.source, file.source.source_relative)
+    if not paths:
+        raise UsageError(f"no slides were given, and {workspace.root} knows of none", "name slides or a folder of them")
+    return [paths[slide] for slide in sorted(paths)]
+
+
+def _known_source(path: Path, workspace: Workspace) -> Source | None:
+    try:
+        return workspace.slide_file(slide_id(path.name)).source
+    except SlideError:
+        return None
+
+
+def _lacks_resolution(path: Path) -> bool:
+    with suppress(SlideError), Slide(path) as slide:
+        try:
+            slide.recorded_mpp()
+        except SlideError:
+            return True
+    return False
 
 
 def _is_drawn_by_wsimil(path: Path) -> bool:

@@ -21,16 +21,27 @@ from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview, upright_squares
 from wsimil.slides.slide import Slide
 from wsimil.slides.tissue import Detection, detect_tissue, out_of_focus_share
-from wsimil.slides.tissue_files import find_masks, mask_identity, read_tissue
+from wsimil.slides.tissue_files import mask_identity, read_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
-from wsimil.specs import StructureTileSpec, TileSpec
+from wsimil.specs import TileSpec
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally
 from wsimil.steps.resolutions import Resolutions, SlideMpp
-from wsimil.steps.sources import Found, for_each_slide, identify
+from wsimil.steps.sources import Found, for_each_slide, gather_slides, identify, slides_to_work_on
 from wsimil.steps.spreading.spread import is_spread, spread
+from wsimil.steps.spreading.worker import is_worker
+from wsimil.steps.tile_settings import (
+    describe,
+    detector_for,
+    has_old_detector,
+    mask_files,
+    resolutions_of,
+    structure_settings,
+    tissue_settings,
+)
 from wsimil.steps.tile_structures import tile_structures
 from wsimil.store.damage import mended_file
 from wsimil.store.keys import MASKED, TISSUE, WHOLE_SLIDE, Method
+from wsimil.store.settings import TileSettings, readable_files
 from wsimil.store.slide_file import Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import Arrays, commit
@@ -51,6 +62,7 @@ def tile(
     overlap: float | None = None,
     min_tissue: float | None = None,
     masks: PathLike | None = None,
+    detector: int | None = None,
     slide_mpp: SlideMpp = None,
     workers: int | None = None,
     force: bool = False,
@@ -58,33 +70,54 @@ def tile(
     ray: str | None = None,
     on_done: OnDone = None,
 ) -> Outcome:
-    """Tile `slides` (files or folders) into the workspace, skipping those that are current.
+    """Tile `slides` (files or folders; default: the workspace's), skipping those that are current.
 
+    A setting that is not given stays as in the workspace's last run.
     A number as `slide_mpp` serves the slides that record no believable resolution. A table or mapping
     sets the resolution of each slide that it names. With `structures`, the tiles cover each structure that
     `segment` found, in slide files or by default the whole workspace; none is then over `max_side` tiles wide.
-    `masks` is a folder with a mask image or outlines for every slide, which replace the detection of tissue.
+    `masks` is a folder with a mask image or outlines for every slide, which replace the detection of tissue, or
+    "none" to return to that. `detector` is the version of that detection.
     `shard` ("2/8", counting from 1) keeps one part of the slides, and `ray` is a cluster's address or "local".
     """
-    if is_spread(shard, ray):
-        return spread(tile, locals(), Outcome())
-    if structures:
-        if overlap or min_tissue is not None or slide_mpp is not None or masks:
+    options = dict(locals())
+    workspace = Workspace.at(store)
+    for_tissue = overlap or any(option is not None for option in (min_tissue, slide_mpp, masks, detector))
+    if structures or (slides is None and not for_tissue and _is_segmented(workspace)):
+        if for_tissue:
             raise UsageError(
-                "--structures takes no --overlap, --min-tissue, --masks or --slide-mpp",
+                "--structures takes no --overlap, --min-tissue, --masks, --detector or --slide-mpp",
                 "give the resolution to wsimil segment",
             )
-        cut = StructureTileSpec.of(size_px=size, mpp=mpp, max_side=max_side)
-        return tile_structures(slides, Workspace.at(store), cut, force, on_done)
-    if slides is None or max_side:
-        problem = "--max-side applies to --structures alone" if max_side else "no slides were given"
-        raise UsageError(problem, "name slides or a folder of them, or pass --structures")
-    spec = TileSpec.of(size_px=size, mpp=mpp, overlap=overlap, min_tissue=min_tissue)
-    supplied = (MASKED, find_masks(Path(masks))) if masks else (TISSUE, None)
-    tiler = Tiler(Workspace.at(store), spec, Resolutions.of(slide_mpp), force, *supplied)
-    outcome = for_each_slide(tiler, slides, tiler.workspace, Tally("tile", on_done), "Tiling", workers or cores())
-    log.info("%d slides are tiled; check them in %s", len(outcome.done), tiler.workspace.root / "thumbnails")
+        if is_spread(shard, ray):
+            return spread(tile, options | {"structures": True}, Outcome())
+        cut = structure_settings(workspace, {"size_px": size, "mpp": mpp, "max_side": max_side})
+        return tile_structures(slides, workspace, cut.spec, force, cut.remembering(workspace, on_done))
+    if max_side is not None:
+        raise UsageError("--max-side applies to --structures alone", "leave it out, or pass --structures")
+    earlier = TileSettings.of(workspace) or TileSettings()
+    grid = {"size_px": size, "mpp": mpp, "overlap": overlap, "min_tissue": min_tissue}
+    settings = tissue_settings(earlier, workspace, grid, masks, slide_mpp, detector)
+    resolutions = resolutions_of(settings, workspace, slide_mpp)
+    supplied = mask_files(settings, workspace, were_named=masks is not None)
+    slides = slides_to_work_on(slides, workspace, resolutions, force)
+    if has_old_detector(settings) and not is_worker():
+        slides = [path for path, _ in gather_slides(slides)]
+        detector = detector_for(slides, workspace)
+        settings = tissue_settings(earlier, workspace, grid, masks, slide_mpp, detector)
+    if is_spread(shard, ray):
+        return spread(tile, options | {"slides": slides, "detector": detector}, Outcome())
+    log.info("Tiles are %s", describe(settings, workspace))
+    tiler = Tiler(workspace, settings.spec, resolutions, force, settings.regions, supplied, own_masks=masks is None)
+    tally = Tally("tile", settings.remembering(workspace, on_done))
+    outcome = for_each_slide(tiler, slides, workspace, tally, "Tiling", workers or cores())
+    log.info("%d slides are tiled; check them in %s", len(outcome.done), workspace.thumbnails)
     return outcome
+
+
+def _is_segmented(workspace: Workspace) -> bool:
+    latest = (file.latest("regions", imported=False) for file in readable_files(workspace))
+    return any(regions and regions.method.of_structures for regions in latest)
 
 
 def with_whole_slide_tile(file: SlideFile) -> SlideFile:
@@ -103,8 +136,8 @@ def _cells(coords: NDArray[np.int64], grid: NDArray[np.int32]) -> Arrays:
 class Tiler:
     """Brings one slide's file up to date.
 
-    `masks` must have a file for each slide. With MASKED `regions` and no `masks`, as when a model meets new slides,
-    a slide keeps its masked tiles, and if it has none its detected tissue stands in for a mask.
+    With MASKED `regions`, each slide needs a mask. That is its file in `masks`; but with `own_masks`, or with no
+    `masks`, a slide that was tiled in a mask keeps that one.
     """
 
     workspace: Workspace
@@ -113,33 +146,55 @@ class Tiler:
     force: bool = False
     regions: Method = TISSUE
     masks: Mapping[str, Path] | None = None
+    own_masks: bool = False
 
     def __call__(self, found: Found) -> SlideFile:
         path = found[0]
         file = mended_file(self.workspace, slide_id(path.name), path)
         source = identify(found, file, self.workspace, self.resolutions, self.force)
-        mask, old = self._mask_file(path, file), file.find(self.regions)
+        mask = self._mask_file(path, file)
+        old = file.find(self.regions)
         method = tile_method(self.spec, self.regions)
         wanted = Result(method, source.fingerprint, source.mpp, 0, outlines=old.outlines if old else None)
         tiles = file.results.get(wanted.name)
         same_mask = mask is None or (old and self._describe(mask).items() <= old.details.items())
-        if tiles and same_mask and not self.force and tiles == file.latest("tiles", imported=False):
-            return commit(
-                file, latest=[file.regions_of(tiles), tiles] if file.latest_structures() else [], source=source
-            )
-        if self.regions == TISSUE and (last := file.latest("regions")) and last.method == MASKED:
-            log.warning("%s was tiled in a mask, and now its tissue is detected; pass --masks to keep it", file.slide)
-        return self._lay(path, file, source, mask)  # also for earlier settings, whose thumbnail must be drawn again
+        lacks_mask = self.regions == MASKED and mask is None
+        # Tiles of earlier settings are laid again where that is possible, because their thumbnail is gone.
+        if tiles and same_mask and not self.force and (lacks_mask or tiles == file.latest("tiles", imported=False)):
+            promoted = [file.regions_of(tiles), tiles] if lacks_mask or file.latest_structures() else []
+            return commit(file, latest=promoted, source=source)
+        if lacks_mask:
+            # A model whose masks note no detector was fitted when detected tissue stood in for a missing mask.
+            if "detector" in self.regions.notes:
+                raise self._no_mask(file.slide)
+            log.warning("%s has no mask, so its tissue is detected; the model was fitted in masks (--masks)", path)
+        return self._lay(path, file, source, mask)
 
     def _mask_file(self, path: Path, file: SlideFile) -> Path | None:
-        if self.masks is None:
+        if self.regions != MASKED:
             return None
-        if (mask := self.masks.get(file.slide)) is None or not mask.is_file() or mask.samefile(path):
-            raise SlideError(
-                f"--masks has no file for {file.slide}",
-                f"add {file.slide}.png, .geojson or .xml, in a folder apart from the slides",
+        keeps_own = self.own_masks or self.masks is None
+        mask = file.mask_path() if keeps_own else None
+        mask = mask or (self.masks or {}).get(file.slide)
+        if mask and mask.is_file() and not mask.samefile(path):
+            return mask
+        if not keeps_own:
+            raise self._no_mask(file.slide)
+        return None
+
+    def _no_mask(self, slide: str) -> SlideError:
+        if self.masks is None:
+            return SlideError(
+                f"the model was fitted in masks, and {slide} has none",
+                "pass its folder as --masks, or --masks none if those masks marked all the tissue",
             )
-        return mask
+        fix = f"add {slide}.png, .geojson or .xml, in a folder apart from the slides"
+        if self.own_masks:
+            return SlideError(
+                f"the workspace is tiled in masks, and {slide} has none",
+                f"{fix}, or pass --masks none to detect the tissue of all slides",
+            )
+        return SlideError(f"--masks has no file for {slide}", fix)
 
     def _describe(self, mask: Path) -> dict[str, Any]:
         absolute = os.path.abspath(mask)  # noqa: PTH100 (links stay as the user named them)
@@ -158,10 +213,6 @@ class Tiler:
             origin = qupath_origin(slide.properties)
             details = self._describe(supplied) | {"origin": list(origin)}
             mask = read_tissue(supplied, slide.sizes[0], origin)
-        elif self.regions == MASKED:
-            log.warning(
-                "%s has no mask, so its tissue is detected; the model was fitted in masks (--masks)", slide.path
-            )
         identity = mask_identity(mask) if self.regions == MASKED else None
         return mask, Result(self.regions, source.fingerprint, source.mpp, 0, details, identity)
 

@@ -38,7 +38,8 @@ class Shortfall(NamedTuple):
 class Order:
     """Features by `encoder`, whose parent is ignored: of all tiles, or of those that `rows_of` selects.
 
-    With `promote`, they become each slide's latest.
+    With `promote`, they become each slide's latest. A `bare` order names no encoder, and so does not put features
+    that a slide already has before imported ones, or those of its selected tiles.
     """
 
     encoder: Method
@@ -47,6 +48,7 @@ class Order:
     views: int = 0
     promote: bool = True
     force: bool = False
+    bare: bool = False
 
     def methods(self, tiles: Result) -> list[Method]:
         features = replace(self.encoder, kind="selected" if self.rows_of else "embeddings", parent=tiles.method)
@@ -64,5 +66,8 @@ class Order:
                 return Shortfall(file, tiles, True, rows)
         elif not all(found):
             return Shortfall(file, tiles, not found[0])
-        commit(file, latest=list(filter(None, found)) if self.promote else [])
+        results = [result for result in found if result]
+        unchanged = self.bare and all(file.latest(result.method.kind, imported=False) == result for result in results)
+        if self.promote and not unchanged:
+            commit(file, latest=results)
         return None

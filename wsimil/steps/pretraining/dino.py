@@ -56,7 +56,8 @@ def pretrain_dino(
     """Train `encoder` further on the tiled slide `files` (default: the whole workspace), and give its folder."""
     spec, name, chosen = DinoSpec.under(recipe, settings, epochs=epochs), check_name(name), pick_device(device)
     pool = read_pool(files, store, labels, target)
-    pool = pool.keeping([file.latest("tiles", imported=False) is not None for file in pool.files], "tiles")
+    pool = pool.keeping([file.source is not None for file in pool.files], "tiles")  # only features were imported
+    pool.requiring([file.latest("tiles", imported=False) is not None for file in pool.files], "tiles", "tile")
     pool = pool.keeping([bool(_mpps(file, spec)) for file in pool.files], f"the detail of {max(spec.mpps):g} µm/px")
     slides = _tissue(pool, spec)
     with seeded(seed):

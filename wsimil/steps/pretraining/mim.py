@@ -62,7 +62,7 @@ def pretrain_mim(
     spec = MimSpec.under(recipe, {k: v for k, v in settings.items() if k not in options}, epochs=epochs)
     pool = read_pool(files, store, labels, target)
     method = choose_features(pool.files, features)
-    pool = pool.keeping([file.find(method) is not None for file in pool.files], "these features")
+    pool.requiring([file.find(method) is not None for file in pool.files], "these features", "embed")
     views, by_structure = choose_views(pool.files, method), _by_structure(bag, method)
 
     def train(folder: Path) -> tuple[Pretrained, State]:
@@ -70,7 +70,7 @@ def pretrain_mim(
         source = BagSource.at(places, method, views, chosen)
         log.info("Pretraining on %d bags of %d slides", len(places), len(pool.files))
         if views is None:
-            log.warning("No views are stored, so noise on the features stands in for them; see embed --views")
+            log.info("No views are stored, so noise on the features stands in for them; see embed --views")
         with seeded(seed), meter("Pretraining", "epochs", spec.epochs) as progress:
             model = Classifier("tba", Shape(pool.files[0].require(method).details["dim"], 1), options, 0).to(chosen)
             if spec.standardize:

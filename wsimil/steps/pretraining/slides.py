@@ -27,6 +27,11 @@ class Pool:
     def slide_labels(self) -> dict[str, str]:
         return {row.slide: row.label for row in self.labels.rows} if self.labels else {}
 
+    def requiring(self, ready: list[bool], lacking: str, step: str) -> None:
+        """Refuse slides that are not `ready`, as when an earlier step was cut short."""
+        if unready := [file.slide for file, is_ready in zip(self.files, ready, strict=True) if not is_ready]:
+            raise UsageError(f"{some(unready)} lack {lacking}", f"run wsimil {step}, or name the other slide files")
+
     def keeping(self, wanted: list[bool], lacking: str) -> "Pool":
         """Without the slides that are not `wanted`, which are named."""
         if left_out := [file.slide for file, kept in zip(self.files, wanted, strict=True) if not kept]:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from wsimil.errors import UsageError
 from wsimil.slides.names import slide_id
 from wsimil.steps.batch import Paths, as_paths, slide_files
 from wsimil.steps.sources import gather_slides
 from wsimil.steps.tile_structures import files_of_slides
 from wsimil.store.model_folder import Recipe, find_model
-from wsimil.store.slide_file import SlideFile
 from wsimil.store.workspace import Workspace
 
 Options = Mapping[str, Any]
@@ -27,17 +25,13 @@ def _of_embed(files: Paths | None, options: Options) -> Owned:
 
 def _of_tile(slides: Paths | None, options: Options) -> Owned:
     if not options["structures"]:
-        if slides is None:
-            raise UsageError("no slides were given", "name slides or a folder of them, or pass --structures")
-        return _of_slides(slides)
+        return _of_slides(slides or [])
     files = None if slides is None else files_of_slides(as_paths(slides), Workspace.at(options["store"]))
     return _of_embed(files, options)
 
 
 def _of_segment(slides: Paths | None, options: Options) -> Owned:
-    if slides is None:
-        slides = [SlideFile.open(path).require_source() for _, path in _of_embed(None, options)]
-    return _of_slides(slides)
+    return _of_slides(slides or [])
 
 
 def _of_predict(slides: Paths | None, options: Options) -> Owned:

@@ -17,6 +17,11 @@ T = TypeVar("T")
 _loaded: dict[str, Any] | None = None  # in a worker, which serves one assignment for all its life
 
 
+def is_worker() -> bool:
+    """Whether this process works on a few slides at a time, for a command that sees them all."""
+    return _loaded is not None
+
+
 def once(name: str, load: Callable[[], T]) -> T:
     """`load()`. In a worker, what it gave is kept for the slides that follow."""
     if _loaded is None:

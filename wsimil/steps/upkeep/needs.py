@@ -1,12 +1,15 @@
 """Which stored results something still needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from wsimil.cohort.selection import Selection
+from wsimil.steps.embedding.choice import Memo
+from wsimil.steps.upkeep.originals import Originals
 from wsimil.store.keys import Method
 from wsimil.store.model_folder import Recipe
 from wsimil.store.pretrained import RECORD, Pretrained
+from wsimil.store.settings import EmbedSettings, SegmentSettings, SelectedEmbedSettings
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import Workspace
 
@@ -31,25 +34,33 @@ def _named(workspace: Workspace) -> Iterator[Method]:
         yield from filter(None, [record.features])
 
 
-def unused_results(file: SlideFile, needed: dict[str, Method]) -> list[Result]:
-    """All but the latest, the `needed`, the only copy of imported features, and the parents and views of those."""
+def unused_results(file: SlideFile, needed: dict[str, Method], originals: Originals) -> list[Result]:
+    """All but the latest, the `needed`, those that could not be made again, and the parents and views of those."""
     kinds = {result.method.kind for result in file.results.values()}
     wanted = [file.latest(kind, imported) for kind in kinds for imported in (True, False)]
     wanted += [result for kind in kinds for result in file.current(kind) if result.method.id in needed]
-    wanted += [file.latest_structures(), *(r for r in file.current("embeddings") if _only_copy(file, r))]
+    wanted.append(file.latest_structures())
     kept = {name for result in filter(None, wanted) for name in result.lineage}
+    for result in file.results.values():
+        if result.name not in kept and not originals.can_remake(file, result):
+            kept.update(result.lineage)
     views = {result.lineage[1]: result.name for result in file.current("views")}  # training reads the last of each
     kept |= {name for features, name in views.items() if features in kept}
     return [result for name, result in file.results.items() if name not in kept]
 
 
-def _only_copy(file: SlideFile, features: Result) -> bool:
-    """Whether they were imported from a file that has since gone or changed."""
-    if not features.method.imported:
-        return False
-    details = file.tiles_of(features).details
-    try:
-        stat = Path(details["file"]).stat()
-    except OSError:
-        return True
-    return (stat.st_size, stat.st_mtime_ns) != (details["file_bytes"], details["file_mtime_ns"])
+def needed_weights(workspace: Workspace, originals: Originals, in_use: set[str]) -> set[str]:
+    """Those `in_use`, those that a bare command continues with, and those whose checkpoint has gone. All by name."""
+    recorded = (kind.recorded(workspace) for kind in (EmbedSettings, SelectedEmbedSettings))
+    needed = in_use | weights_of(settings.encoder for settings in recorded if settings)
+    if segmenting := SegmentSettings.recorded(workspace):
+        needed |= weights_of([segmenting.regions])
+    for path in workspace.encoders.glob("named-????????????????.json"):
+        encoder = Memo.load(path).encoder
+        if encoder.weights_name not in needed and not originals.has_weights(encoder):
+            needed.add(encoder.weights_name)
+    return needed
+
+
+def weights_of(methods: Iterable[Method]) -> set[str]:
+    return {step.weights_name for method in methods for step in method.chain if "weights_hash" in step.settings}

@@ -7,8 +7,8 @@ from pathlib import Path
 from wsimil.errors import SlideError, UsageError
 from wsimil.progress import log, meter
 from wsimil.steps.upkeep.leftovers import Leftover, is_within, leftovers, unused_weights
-from wsimil.steps.upkeep.needs import needed_methods, unused_results
-from wsimil.store.keys import Method
+from wsimil.steps.upkeep.needs import needed_methods, needed_weights, unused_results, weights_of
+from wsimil.steps.upkeep.originals import Originals
 from wsimil.store.locks import alone
 from wsimil.store.rows import Row
 from wsimil.store.slide_file import Result, SlideFile
@@ -54,24 +54,23 @@ def _sweep(workspace: Workspace, remove: bool) -> Iterator[Row]:
     """Leftovers go first, since a full disk has no room to rewrite a slide file. Weights go after their results."""
     needed = needed_methods(workspace)
     yield from _cleared(list(leftovers(workspace)), remove)
-    weights, paths, all_read = _weights(needed.values()), workspace.slide_paths(), True
+    weights = weights_of(needed.values())
+    paths = workspace.slide_paths()
+    originals = Originals(workspace)
+    all_read = True
     with meter("Pruning" if remove else "Looking", "slides", len(paths)) as progress:
         for path in paths:
             try:
                 file = SlideFile.open(path)
-                unused = unused_results(file, needed) if is_within(workspace, path) else []
-                weights |= _weights(result.method for result in file.results.values() if result not in unused)
+                unused = unused_results(file, needed, originals) if is_within(workspace, path) else []
+                weights |= weights_of(result.method for result in file.results.values() if result not in unused)
                 yield from _dropped(file, unused, remove)
             except SlideError as error:
                 log.warning("%s is left alone, and so are all weights: %s", path.stem, error)
                 all_read = False
             progress.advance()
     if all_read:
-        yield from _cleared(unused_weights(workspace, weights), remove)
-
-
-def _weights(methods: Iterable[Method]) -> set[str]:
-    return {step.weights_name for method in methods for step in method.chain if "weights_hash" in step.settings}
+        yield from _cleared(unused_weights(workspace, needed_weights(workspace, originals, weights)), remove)
 
 
 def _cleared(found: Iterable[Leftover], remove: bool) -> Iterator[Row]:
