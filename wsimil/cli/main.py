@@ -11,11 +11,13 @@ import typer
 
 from wsimil.cli import demo, pictures, results, slides, structures, study, training, upkeep
 from wsimil.cli.console import open_streams, show_progress
+from wsimil.cli.repeats import SingleValueGroup
 from wsimil.errors import WsimilError
 from wsimil.machine import is_out_of_memory
 from wsimil.progress import log
 
 app = typer.Typer(
+    cls=SingleValueGroup,
     help="From whole-slide images and slide labels to a cross-validated model and its predictions.\n\n"
     "wsimil tile slides/ | wsimil embed - | wsimil select - --k 512 | wsimil fit ncie -",
     no_args_is_help=True,

@@ -1,5 +1,6 @@
 """`ls`: what the workspace holds, and what went wrong."""
 
+from wsimil.cohort.imports import changed_import
 from wsimil.errors import SlideError, UsageError
 from wsimil.store.rows import Row
 from wsimil.store.slide_file import ReplacedSlide
@@ -39,6 +40,8 @@ def _row(workspace: Workspace, slide: str, verify: bool) -> Row:
         method = features.method
         row |= {"encoder": method.notes["encoder"], "dim": features.details["dim"], "features": method.id}
         row |= {"status": "embedded"}
+    if features and features.method.imported and (problem := changed_import(file, features.method)):
+        return row | {"status": "stale", "problem": problem}
     try:
         if file.source:
             file.require_source()

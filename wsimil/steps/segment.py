@@ -19,6 +19,7 @@ from wsimil.slides.geojson import qupath_origin
 from wsimil.slides.grid import outline
 from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview
+from wsimil.slides.signature import image_signature
 from wsimil.slides.slide import Slide
 from wsimil.slides.structures import Structures
 from wsimil.slides.tissue import detect_tissue
@@ -227,7 +228,12 @@ class Segmenter:
             scale = overview_scale(slide, source.mpp, finest=True)
             overview = read_overview(slide, scale)
             tissue = detect_tissue(overview, source.mpp * scale, version=1).tissue  # structures' keys name no detector
-            source = replace(source, scanner=scanner_of(slide), colour=mean_colour(overview, tissue))
+            source = replace(
+                source,
+                scanner=scanner_of(slide),
+                colour=mean_colour(overview, tissue),
+                signature=image_signature(overview),
+            )
             stored = list(file.structures(old).shapes) if old and known and not self.force else None
             outlines = stored or self.finder.find(slide, source, tissue)
         fix = "check its resolution, and its outlines or the U-Net"

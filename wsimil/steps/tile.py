@@ -19,6 +19,7 @@ from wsimil.slides.geojson import qupath_origin
 from wsimil.slides.grid import grid_starts, lay_grid, outline, tile_side
 from wsimil.slides.names import slide_id
 from wsimil.slides.overview import draw_thumbnail, overview_scale, read_overview, upright_squares
+from wsimil.slides.signature import image_signature
 from wsimil.slides.slide import Slide
 from wsimil.slides.tissue import Detection, detect_tissue, out_of_focus_share
 from wsimil.slides.tissue_files import mask_identity, read_tissue
@@ -232,7 +233,12 @@ class Tiler:
             quality = {"ink": detection.ink_share, "out_of_focus": out_of_focus_share(slide, source.mpp, coords, side)}
             rings = outline(mask, slide)
             seen = cv2.resize(mask.view(np.uint8), overview.shape[1::-1], interpolation=cv2.INTER_NEAREST) > 0
-            source = replace(source, scanner=scanner_of(slide), colour=mean_colour(overview, seen))
+            source = replace(
+                source,
+                scanner=scanner_of(slide),
+                colour=mean_colour(overview, seen),
+                signature=image_signature(overview),
+            )
         picture = draw_thumbnail(overview, source.width, rings, upright_squares(coords, side))
         thumbnail = self.workspace.save_thumbnail(file.slide, picture)
         if not len(coords):
