@@ -13,6 +13,7 @@ _PROBES = 12  # tiles
 _AXES = 12
 _FEWEST_TILES = 3
 _CLOSENESS = 0.3  # of the distance from a probe to the next tile of its own bag
+_LONE_CLOSENESS = 0.03  # of its length, in a bag too small for that
 _ROWS_AT_ONCE = 4096
 
 
@@ -24,7 +25,7 @@ def _directions(dim: int) -> NDArray[np.float32]:
 
 
 def feature_signature(features: NDArray[np.floating]) -> str:
-    """The signature of a bag [N, D], or "" if it has too few tiles.
+    """The signature of a bag [N, D], or "" if its tiles are nearly all the same.
 
     Its probes are the tiles that lie furthest along fixed random directions, whatever the order of the rows.
     """
@@ -32,16 +33,23 @@ def feature_signature(features: NDArray[np.floating]) -> str:
     starts = range(0, len(features), _ROWS_AT_ONCE)
     projected = np.concatenate([features[at : at + _ROWS_AT_ONCE].astype(np.float32) @ directions for at in starts])
     projected = np.unique(projected.clip(-6e4, 6e4).astype(np.float16), axis=0).astype(np.float32)
-    if len(projected) < _FEWEST_TILES:
+    if len(projected) < min(_FEWEST_TILES, len(features)):
         return ""
     reach, places = np.hsplit(projected, [_PROBES])
     probes: list[int] = []
     for direction in range(min(_PROBES, len(places))):
         reach[probes, direction] = -np.inf
         probes.append(int(reach[:, direction].argmax()))
-    gaps = [np.partition(np.linalg.norm(places - places[probe], axis=1), 1)[1] for probe in probes]
-    numbers = np.r_[_CLOSENESS * np.median(gaps), places[probes].ravel()].astype("<f2")
+    numbers = np.r_[_radius(places, probes), places[probes].ravel()].astype("<f2")
     return f"{PREFIX}{features.shape[1]}:{base64.b64encode(numbers.tobytes()).decode()}"
+
+
+def _radius(places: NDArray[np.float32], probes: list[int]) -> float:
+    """How far a probe of a copy may lie from its original."""
+    if len(places) < _FEWEST_TILES:
+        return _LONE_CLOSENESS * float(np.linalg.norm(places, axis=1).min())
+    gaps = [np.partition(np.linalg.norm(places - places[probe], axis=1), 1)[1] for probe in probes]
+    return _CLOSENESS * float(np.median(gaps))
 
 
 @dataclass(frozen=True)
