@@ -72,13 +72,18 @@ def _element(tag, kind, value):
     return head + struct.pack("<H", len(data)) + data
 
 
-def write_dicom(path, image, series, downsample=1, claimed_px=None):
-    """One level of a series whose finest is at 0.5 µm/px."""
+def write_dicom(path, image, series, downsample=1, claimed_px=None, padded=False, encode=None, **tags):
+    """One level of a series whose finest is at 0.5 µm/px. `tags` may set `photometric`, `syntax` and `planes`."""
     level, instance = _reduced(image, downsample), f"1.2.{series}.{downsample}"
-    frames = [jpeg + b"\0" * (len(jpeg) % 2) for jpeg in _jpegs(level)]
+    if padded:
+        level = np.pad(level, [(0, -length % TILE_PX) for length in level.shape[:2]] + [(0, 0)], constant_values=255)
+    frames = [encode(tile) for tile in cut_tiles(level, TILE_PX)] if encode else _jpegs(level)
+    frames = [frame + b"\0" * (len(frame) % 2) for frame in frames] * tags.get("planes", 1)
     spacing = _element(0x00280030, "DS", f"{0.0005 * downsample}\\{0.0005 * downsample}")
     meta = [(0x00020002, "UI", WHOLE_SLIDE_CLASS), (0x00020003, "UI", instance)]
-    meta = b"".join(_element(*each) for each in [*meta, (0x00020010, "UI", "1.2.840.10008.1.2.4.50")])
+    meta = b"".join(
+        _element(*each) for each in [*meta, (0x00020010, "UI", tags.get("syntax", "1.2.840.10008.1.2.4.50"))]
+    )
     elements = [
         (0x00080008, "CS", "ORIGINAL\\PRIMARY\\VOLUME\\NONE"),
         (0x00080016, "UI", WHOLE_SLIDE_CLASS),
@@ -87,13 +92,14 @@ def write_dicom(path, image, series, downsample=1, claimed_px=None):
         (0x0020000E, "UI", f"1.2.{series}"),
         (0x00209311, "CS", "TILED_FULL"),
         (0x00280002, "US", 3),
-        (0x00280004, "CS", "YBR_FULL_422"),
+        (0x00280004, "CS", tags.get("photometric", "YBR_FULL_422")),
         (0x00280006, "US", 0),
         (0x00280008, "IS", len(frames)),
         *((tag, "US", TILE_PX) for tag in (0x00280010, 0x00280011)),
         *((0x00280100 + number, "US", value) for number, value in enumerate((8, 8, 7, 0))),
         (0x00480006, "UL", claimed_px or level.shape[1]),
         (0x00480007, "UL", claimed_px or level.shape[0]),
+        (0x00480303, "UL", tags.get("planes", 1)),
         (0x52009229, "SQ", [_element(0x00289110, "SQ", [spacing])]),
         (0x7FE00010, "OB", [b"", *frames]),
     ]

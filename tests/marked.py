@@ -1,15 +1,15 @@
 """A synthetic cohort in which one tile of each abnormal slide is a dark marker, at a known place."""
 
 import shutil
-from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 from builders import write_table
+from scanner_files import write_leica
 
 import wsimil
-from wsimil.slides.synthetic import Scanner, encode_tile, write_pyramid, write_slide
+from wsimil.slides.synthetic import Scanner, write_slide
 
 MARKER = (125, 35, 115)
 ORIGIN = (512, 256)  # of the sparse slides' scanned area
@@ -43,16 +43,8 @@ def is_hot(pixels):
 
 
 def write_sparse(path, image):
-    """`image` at `ORIGIN` of a generic TIFF whose other tiles are absent, which gives it bounds."""
-    scanner, (left, top) = Scanner(0.5, 256, rgb=False, aperio=False), ORIGIN
-    padded = np.pad(image, ((0, -len(image) % 256), (0, -image.shape[1] % 256), (0, 0)), mode="edge")
-    width, height = left + image.shape[1], top + len(image)
-    tiles = [
-        encode_tile(padded[y : y + 256, x : x + 256], scanner) if min(x, y) >= 0 else b""
-        for y in range(-top, len(image), 256)
-        for x in range(-left, image.shape[1], 256)
-    ]
-    write_pyramid(Path(path), [(width, height, tiles)], scanner)
+    """`image` at `ORIGIN` of a Leica slide, which QuPath crops to its bounds."""
+    write_leica(path, image, ORIGIN)
 
 
 def _draw(folder, slide, marked, seed):

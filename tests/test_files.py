@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import struct
 import subprocess
@@ -17,6 +18,7 @@ import tifffile
 from builders import make_slide, run, stored, versions
 from formats import claim, section, write_dicom, write_mrxs, write_repeated
 from PIL import Image
+from scanner_files import write_vms
 
 import wsimil
 from wsimil.slides import fingerprint
@@ -58,10 +60,10 @@ def test_awkward_names_work_and_what_is_passed_over_is_reported(caplog):
         shutil.copy(original, f"slides/{name}")
     for link, target in (("link.svs", original), ("folder", "elsewhere"), ("deep/loop", "slides")):
         Path("slides", link).symlink_to(Path(target).absolute())
-    for name in ("._UPPER.SVS", "scan.isyntax"):
+    for name in ("._UPPER.SVS", "scan.kfb"):
         Path("slides", name).write_text("other")
     assert ids(wsimil.tile("slides")) == ["UPPER", "caf\u00e9", "link", "real", "two words.v1.2"]
-    assert "as not slides: scan.isyntax, ._UPPER.SVS" in caplog.text
+    assert "as not slides: scan.kfb, ._UPPER.SVS" in caplog.text
     assert ids(wsimil.tile(["slides/._UPPER.SVS", "slides/link.svs"])) == ["link"]
 
 
@@ -103,16 +105,42 @@ def test_a_changed_lost_or_late_sibling_is_noticed(image):
         assert statuses() == ["tiled"]
 
 
-def test_a_series_that_was_hashed_by_one_file_stays_current(image, monkeypatch):
-    first, _ = write_series(image)
+def hash_by_one_file(path, monkeypatch):
+    """Tile `path` as it was when a slide of several files was known by one of them."""
     with monkeypatch.context() as earlier:
-        earlier.setattr(sources, "fingerprint", lambda path, _: fingerprint._sampled([path]))
-        wsimil.tile("scan")
+        earlier.setattr(sources, "fingerprint", lambda path: fingerprint._sampled([path]))
+        wsimil.tile(path)
     file = stored(slide="a")
-    commit(file, source=replace(file.source, source_bytes=first.stat().st_size))
+    stamp = {"source_bytes": path.stat().st_size, "source_mtime_ns": path.stat().st_mtime_ns}
+    return commit(file, source=replace(file.source, files_fingerprint="", **stamp))
+
+
+@pytest.mark.parametrize("write", [lambda image: write_series(image)[0], lambda image: write_vms("scan/a.vms", image)])
+def test_a_slide_that_was_hashed_by_one_file_stays_current_until_another_changes(image, write, monkeypatch):
+    file = hash_by_one_file(write(image), monkeypatch)
     assert statuses() == ["tiled"]
-    wsimil.tile("scan")
+    assert ids(wsimil.tile("scan")) == ["a"]
     assert stored(slide="a").results == file.results
+    other = Path("scan/b.dcm") if Path("scan/b.dcm").exists() else Path("scan/scan.jpg")
+    with other.open("ab") as content:
+        content.write(bytes(2))
+    assert statuses() == ["stale"]
+
+
+def test_a_vms_image_that_was_replaced_behind_an_old_fingerprint_is_tiled_again(image, monkeypatch):
+    file = hash_by_one_file(write_vms("scan/a.vms", image), monkeypatch)
+    shutil.copyfile(write_vms("other/a.vms", section(1)).with_name("scan.jpg"), "scan/scan.jpg")
+    os.utime("scan/scan.jpg", ns=(0, file.path.stat().st_mtime_ns + 10**9))
+    wsimil.tile("scan")
+    assert not stored(slide="a").results.keys() & file.results.keys()
+
+
+def test_vms_slides_with_the_same_index_differ_and_a_missing_image_is_named(image):
+    paths = [write_vms("one/a.vms", image), write_vms("two/b.vms", section(1))]
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert fingerprint.fingerprint(paths[0]) != fingerprint.fingerprint(paths[1])
+    Path("one/scan.jpg").unlink()
+    assert "names the image scan.jpg, which is missing" in str(wsimil.tile(paths).failed["a"])
 
 
 @pytest.mark.parametrize("named", [["slides"], ["slides/a.1"], ["slides/a.1", "slides"]], ids=str)

@@ -98,13 +98,28 @@ def test_a_label_is_not_taken_for_the_slide_or_a_level(image):
     assert Slide(write_ome(image, label=True, **TILED)).sizes == ((690, 500), (173, 125))
 
 
-def test_further_scenes_are_reported(image, caplog):
+def test_every_scene_is_tiled_and_the_largest_keeps_its_coordinates(image):
+    small = section(1)[300:700, 200:800]
     with tifffile.TiffWriter(OME, ome=True) as tiff:
-        for scene in (image[:300], image):
-            tiff.write(scene, metadata=HALF_MICRON, **TILED)
+        tiff.write(small, metadata=HALF_MICRON, **TILED)
+        tiff.write(image, subifds=1, metadata=HALF_MICRON, **TILED)
+        tiff.write(image[::4, ::4], subfiletype=1, **TILED)
+        tiff.write(image[:200, :200], metadata=HALF_MICRON | {"Name": "label image"}, **TILED)
+    slide = Slide(OME)
+    assert (slide.sizes[0], slide.downsamples) == ((690, 2448), (1, 4))
+    assert np.array_equal(slide.read(0, 0, 0, 690, 500), image)
+    assert np.array_equal(slide.read(0, 0, 2048, 600, 400), small)
+    assert np.abs(slide.read(1, 0, 512, 150, 100) - np.asarray(Image.fromarray(small).reduce(4), int)).max() <= 1
     assert wsimil.tile(OME).done
-    assert stored(slide="a").source.height == 500
-    assert "holds 2 scenes" in caplog.text
+    file = stored(slide="a")
+    assert set(file.read(file.latest("tiles"), "coords")[:, 1]) >= {0, 2048}
+
+
+def test_levels_that_were_written_as_images_of_their_own_are_no_scenes(image):
+    with tifffile.TiffWriter(OME, ome=True) as tiff:
+        for factor in (1, 2, 4):
+            tiff.write(np.asarray(Image.fromarray(image).reduce(factor)), metadata=HALF_MICRON, **TILED)
+    assert Slide(OME).sizes == ((690, 500), (345, 250), (173, 125))
 
 
 def test_what_is_left_out_or_transparent_is_white(image):

@@ -1,6 +1,7 @@
-"""Which DICOM files make up one slide. OpenSlide joins those of a folder that share a series, but lists none."""
+"""Which DICOM files make up one slide, and what each says of its level. OpenSlide reports neither."""
 
 import struct
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +10,12 @@ from wsimil.slides.names import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SLIDE_SUFFIXES
 
 _WHOLE_SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
 _CLASS, _SERIES = (0x0002, 0x0002), (0x0020, 0x000E)
+_COLUMNS = (0x0048, 0x0006)
+_ROWS = (0x0048, 0x0007)
+_FOCAL_PLANES = (0x0048, 0x0303)
+_SPACING = (0x0028, 0x0030)
+_HOLDING_SPACING = ((0x5200, 0x9229), (0x0028, 0x9110), (0xFFFE, 0xE000))  # two sequences, and an item of any
+_PER_FRAME = (0x5200, 0x9230)
 _LONG_TYPES = (b"OB", b"OD", b"OF", b"OL", b"OV", b"OW", b"SQ", b"SV", b"UC", b"UN", b"UR", b"UT", b"UV")
 _OPEN_ENDED = 0xFFFFFFFF
 _MOST_ELEMENTS = 100_000
@@ -30,6 +37,36 @@ def series_files(path: Path) -> list[Path]:
     """The files in `path`'s folder that are of its series, by name; none if it is not a DICOM slide."""
     series = series_of(path)
     return [other for other in sorted(path.parent.iterdir()) if series_of(other) == series] if series else []
+
+
+def level_spacings(path: Path) -> list[tuple[tuple[int, int], float]]:
+    """The size and the pixel spacing of each file of the series that states both."""
+    spacings = []
+    for values in map(_geometry, series_files(path)):
+        with suppress(KeyError, ValueError):
+            size = int.from_bytes(values[_COLUMNS], "little"), int.from_bytes(values[_ROWS], "little")
+            spacings.append((size, float(values[_SPACING].split(b"\\")[0])))
+    return spacings
+
+
+def focal_planes(path: Path) -> int:
+    return int.from_bytes(_geometry(path).get(_FOCAL_PLANES, b"\x01"), "little")
+
+
+def _geometry(path: Path) -> dict[tuple[int, int], bytes]:
+    """The values of the tags above, as far as the file can be read."""
+    values = {}
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        file.seek(132)
+        for _ in range(_MOST_ELEMENTS):
+            tag, length = _element(file)
+            if _PER_FRAME <= tag < (0xFFFE, 0):
+                break
+            if tag in (_COLUMNS, _ROWS, _FOCAL_PLANES, _SPACING) and length <= 64:
+                values[tag] = file.read(length)
+            elif length != _OPEN_ENDED and tag not in _HOLDING_SPACING:
+                file.seek(length, 1)
+    return values
 
 
 @lru_cache(2**16)

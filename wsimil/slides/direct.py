@@ -8,12 +8,14 @@ from wsimil.slides.jpeg2000 import APERIO_RGB, APERIO_YCBCR, Jpeg2000Level
 from wsimil.slides.slide import Slide
 from wsimil.slides.stored import StoredLevel
 
-_VENDORS = ("aperio", "generic-tiff", "philips")
+_VENDORS = ("aperio", "generic-tiff", "philips", "tiff")
 
 
 def open_direct(slide: Slide, level: int) -> StoredLevel | None:
     """The level's stored tiles, if reading them gives what OpenSlide gives."""
     if slide.properties["openslide.vendor"] not in _VENDORS:
+        return None
+    if np.greater(slide.sizes[level], slide.stored_size(level)).any():  # a level that was cut short
         return None
     try:
         # Some versions of tifffile would otherwise rewrite the sizes of Philips pages.
@@ -29,7 +31,7 @@ def open_direct(slide: Slide, level: int) -> StoredLevel | None:
 
 def _page_of(slide: Slide, level: int, pages: list[tifffile.TiffPage]) -> tifffile.TiffPage | None:
     """Which of the tiled `pages` OpenSlide draws the level from, if it is just one."""
-    vendor, (width, height) = slide.properties["openslide.vendor"], slide.sizes[level]
+    vendor, (width, height) = slide.properties["openslide.vendor"], slide.stored_size(level)
     if vendor == "philips":
         # Its pages are the levels in order, but padded: OpenSlide works out their sizes from the pixel spacing.
         fits = (

@@ -13,7 +13,8 @@ class JpegLevel(StoredLevel):
 
     def __init__(self, slide: Slide, level: int, page: tifffile.TiffPage) -> None:
         super().__init__(slide, level, page)
-        self.is_rgb, self._header = page.photometric == tifffile.PHOTOMETRIC.RGB, jpeg_header(page)
+        self.is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB and not slide.is_mistagged_ycbcr(level)
+        self._header = jpeg_header(page, self.is_rgb)
 
     def encoded(self, index: int) -> bytes | None:
         """A stored tile as a complete JPEG stream, unless it is empty or of an absurd length."""

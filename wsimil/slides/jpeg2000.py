@@ -26,7 +26,7 @@ class Jpeg2000Level(StoredLevel):
 
     def __init__(self, slide: Slide, level: int, page: tifffile.TiffPage) -> None:
         super().__init__(slide, level, page)
-        self._is_ycbcr = page.compression == APERIO_YCBCR
+        self._is_ycbcr = page.compression == APERIO_YCBCR or slide.is_mistagged_ycbcr(level)
         self._geometry = struct.pack(">4I", self.tile_width, self.tile_height, 0, 0)
         # imagecodecs would take subsampled RGB for YCbCr.
         self._layouts = (_FULL, _HALF_WIDE, _QUARTER) if self._is_ycbcr else (_FULL,)

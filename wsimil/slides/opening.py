@@ -1,22 +1,27 @@
-"""Choosing who reads a file: OpenSlide, tifffile or Pillow."""
+"""Choosing who reads a file: OpenSlide, tifffile, Pillow, fastslide or zarr."""
 
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import openslide
 
 from wsimil.errors import SlideError
+from wsimil.slides import dicom, tiff
+from wsimil.slides.fastslide_reader import open_fastslide
+from wsimil.slides.handle import Handle, Size, tile_size
 from wsimil.slides.limits import check_mrxs, check_side, check_stored_tiles
 from wsimil.slides.names import IMAGE_SUFFIXES
-from wsimil.slides.parts import MRXS_INDEX, anchor, is_mrxs
+from wsimil.slides.ome_zarr import open_zarr
+from wsimil.slides.parts import MRXS_INDEX, anchor, is_mrxs, is_zarr
 from wsimil.slides.picture import Picture
-from wsimil.slides.tiff import Tiff, check_tiff, is_flat, is_tiff, open_tiff
-
-Handle = openslide.OpenSlide | Tiff | Picture
+from wsimil.slides.refusals import explain
 
 _TIFF_SUFFIXES = (".tif", ".tiff")
+_SLIDE_TIFF_SUFFIXES = (".btf", ".qptiff", ".tf2", ".tf8")
+_FASTSLIDE_KINDS = {".isyntax": "a Philips iSyntax file", ".vsi": "an Olympus VSI file"}
 
 
 def is_picture(path: Path) -> bool:
@@ -24,50 +29,81 @@ def is_picture(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix not in IMAGE_SUFFIXES + _TIFF_SUFFIXES or openslide.OpenSlide.detect_format(path):
         return False
-    return suffix in IMAGE_SUFFIXES or is_flat(path)
+    return suffix in IMAGE_SUFFIXES or tiff.is_flat(path)
 
 
 def open_handle(path: Path) -> Handle:
     """The file behind OpenSlide's interface, unless it claims an absurd size."""
     try:
-        handle = _open_mrxs(anchor(path)) if is_mrxs(path) else _open_file(anchor(path))
+        handle = _open_file(anchor(path))
     except openslide.OpenSlideError as error:
-        raise SlideError(
-            f"OpenSlide cannot open {path.name} ({error})", "copy it again, or convert it to a tiled pyramidal TIFF"
-        ) from None
+        raise explain(anchor(path), error) from None
     check_side(path, *handle.level_dimensions[0])
+    is_ndpi = handle.properties["openslide.vendor"] == "hamamatsu"  # its tiles are runs of a few rows
     for level, (width, height) in enumerate(handle.level_dimensions):
-        across, down = (
-            int(handle.properties.get(f"openslide.level[{level}].tile-{s}", 0)) for s in ("width", "height")
-        )
-        is_ndpi = handle.properties["openslide.vendor"] == "hamamatsu"  # its tiles are runs of a few rows
-        check_stored_tiles(
-            path, width * height // (across * down) if across * down and not is_ndpi else 0, across, down
-        )
+        across, down = tile_size(handle, level)
+        count = width * height // (across * down) if across * down and not is_ndpi else 0
+        check_stored_tiles(path, count, across, down)
     return handle
 
 
+def stated_downsamples(path: Path) -> dict[Size, float]:
+    """What the resolutions that the file records for its levels make of each, by the level's stored size."""
+    path = anchor(path)
+    spacings = tiff.level_spacings(path) if tiff.is_tiff(path) else dicom.level_spacings(path)
+    _, finest = max(spacings, key=lambda level: level[0], default=((0, 0), 0.0))
+    claims = Counter(size for size, _ in set(spacings))
+    return {size: spacing / finest for size, spacing in spacings if finest > 0 and claims[size] == 1}
+
+
 def _open_file(path: Path) -> Handle:
-    vendor, suffix = openslide.OpenSlide.detect_format(path), path.suffix.lower()
+    suffix = path.suffix.lower()
+    if is_mrxs(path):
+        return _open_mrxs(path)
+    if is_zarr(path):
+        return open_zarr(path)
+    if suffix in _FASTSLIDE_KINDS:  # a VSI file is also a TIFF, of its previews
+        return open_fastslide(path, _FASTSLIDE_KINDS[suffix])
+    vendor = openslide.OpenSlide.detect_format(path)
     if vendor == "generic-tiff":
         return _open_generic(path)
     if vendor == "aperio":
-        check_tiff(path)
+        return tiff.open_aperio_stack(path) or openslide.OpenSlide(path)
+    if vendor == "zeiss":
+        return _open_czi(path)
+    if vendor == "ventana":
+        return _open_ventana(path)
     # A scanner's file that OpenSlide does not know is damaged, and what is left of it may be just its label.
-    elif vendor is None and suffix in IMAGE_SUFFIXES + _TIFF_SUFFIXES + (".btf", ".tf8"):
-        return (is_tiff(path) and open_tiff(path, if_richer=False)) or Picture(path)
+    if vendor is None and suffix in IMAGE_SUFFIXES + _TIFF_SUFFIXES + _SLIDE_TIFF_SUFFIXES:
+        return (tiff.is_tiff(path) and tiff.open_tiff(path, if_richer=False)) or Picture(path)
     return openslide.OpenSlide(path)
 
 
 def _open_generic(path: Path) -> Handle:
-    if tiff := open_tiff(path, if_richer=True):
-        return tiff
+    if handle := tiff.open_tiff(path, if_richer=True):
+        return handle
     try:
         return openslide.OpenSlide(path)
     except openslide.OpenSlideError:  # as a rule, for want of a codec
-        if tiff := open_tiff(path, if_richer=False):
-            return tiff
+        if handle := tiff.open_tiff(path, if_richer=False):
+            return handle
         raise
+
+
+def _open_czi(path: Path) -> Handle:
+    try:
+        return openslide.OpenSlide(path)
+    except openslide.OpenSlideError as error:  # it has no JPEG XR, which Zeiss's slide scanners write
+        return open_fastslide(path, f"a CZI file that OpenSlide does not read ({error})")
+
+
+def _open_ventana(path: Path) -> Handle:
+    try:
+        return openslide.OpenSlide(path)
+    except openslide.OpenSlideError as error:
+        if "Bad direction attribute" not in str(error):
+            raise
+        return open_fastslide(path, "a Ventana file with tile joints that run left")
 
 
 def _open_mrxs(path: Path) -> openslide.OpenSlide:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
+from wsimil.slides.alignment import check_alignment
 from wsimil.slides.direct import open_direct
 from wsimil.slides.limits import MAX_OVERVIEW_PX
 from wsimil.slides.reader import Cutter
@@ -52,6 +53,7 @@ def read_overview(slide: Slide, scale: float) -> Pixels:
             cutter.cut(number, block)
             inside = block[: end[1] - corner[1], : end[0] - corner[0]]
             overview[y0:y1, x0:x1] = cv2.resize(inside, (x1 - x0, y1 - y0), interpolation=cv2.INTER_AREA)
+    check_alignment(slide, level, overview)
     return overview
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import tifffile
 
+from wsimil.machine import open_for_reading, read_at
 from wsimil.slides.slide import Pixels, Slide
 
 ROUNDING = 2  # grey levels by which two decoders may differ
@@ -24,7 +25,7 @@ class StoredLevel(ABC):
         self._offsets, self._lengths = page.dataoffsets, page.databytecounts
         # Philips leaves out what lies between the scanned regions. Aperio's empty tiles are OpenSlide's to redraw.
         self._empty_is_background = slide.properties["openslide.vendor"] == "philips"
-        self._descriptor = os.open(slide.path, os.O_RDONLY)
+        self._descriptor = open_for_reading(slide.path)
         weakref.finalize(self, os.close, self._descriptor)
 
     def tile(self, index: int, out: Pixels | None = None) -> Pixels:
@@ -58,7 +59,7 @@ class StoredLevel(ABC):
 
     def samples(self) -> list[int]:
         """The most detailed tiles and an empty one, or the first where OpenSlide would interpolate the others."""
-        if not float(self.slide.downsamples[self.level]).is_integer():
+        if self.slide.is_interpolated(self.level):
             return [0]
         width, height = self.slide.sizes[self.level]
         rows, columns = np.ogrid[: -(-height // self.tile_height), : -(-width // self.tile_width)]
@@ -83,7 +84,7 @@ class StoredLevel(ABC):
         """A tile's bytes, unless it is empty or of an absurd length."""
         if not 2 < self._lengths[index] <= 12 * self.tile_width * self.tile_height + 65536:
             return None
-        return os.pread(self._descriptor, self._lengths[index], self._offsets[index])
+        return read_at(self._descriptor, self._lengths[index], self._offsets[index])
 
     def _corner(self, index: int) -> tuple[int, int]:
         return index % self.columns * self.tile_width, index // self.columns * self.tile_height

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import weakref
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import tifffile
 from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
+from wsimil.machine import open_for_reading, read_at
+from wsimil.slides.handle import ChunkedLevel
 from wsimil.slides.limits import MAX_DECODED_PX, WHOLE_FIX, check_side, check_stored_tiles
 
 _TILE_CACHE_BYTES = 32 * 2**20
@@ -19,10 +22,10 @@ _STRIP_CACHE_BYTES = 192 * 2**20
 _RAW_ROWS = 16  # an uncompressed strip, which may be the whole image, is read in pieces
 
 
-def jpeg_header(page: tifffile.TiffPage) -> bytes:
+def jpeg_header(page: tifffile.TiffPage, is_rgb: bool) -> bytes:
     """What goes before a stored JPEG, less its first two bytes, to make it a complete stream."""
     # Aperio's RGB tiles do not say that they are RGB. An Adobe marker passes on the TIFF tag's answer.
-    adobe = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([page.photometric != tifffile.PHOTOMETRIC.RGB])
+    adobe = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([not is_rgb])
     return b"\xff\xd8" + adobe + (page.jpegtables or b"")[2:-2]
 
 
@@ -44,10 +47,18 @@ def check_page(path: Path, page: tifffile.TiffPage) -> None:
         )
 
 
-class TiffLevel:
+class Descriptor:
+    """A file that stays open for as long as one of its levels is in use."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = open_for_reading(path)
+        weakref.finalize(self, os.close, self.number)
+
+
+class TiffLevel(ChunkedLevel):
     """A page of 8 or 16 bit grey, RGB or RGBA, whose values have `bits` that count. Thread-safe."""
 
-    def __init__(self, path: Path, descriptor: int, page: tifffile.TiffPage, bits: int) -> None:
+    def __init__(self, path: Path, descriptor: Descriptor, page: tifffile.TiffPage, bits: int) -> None:
         check_page(path, page)
         self._path, self._descriptor, self._page, self._shift = path, descriptor, page, bits - 8
         self.size = page.imagewidth, page.imagelength
@@ -57,6 +68,8 @@ class TiffLevel:
         self._per_plane, self._columns = math.prod(page.chunked) // self._planes, -(-self.size[0] // self._width)
         self._is_raw = not page.is_tiled and (page.compression, page.predictor, page.fillorder) == (1, 1, 1)
         self._height = _RAW_ROWS if self._is_raw else self._height
+        self.chunk_size = (self._width, self._height)
+        self.tile_size = self.chunk_size if page.is_tiled else None
         self._check_decodable()
         self._decode = page.decode  # made on first use, which reads the file and is not thread-safe
         budget = _TILE_CACHE_BYTES if page.is_tiled else _STRIP_CACHE_BYTES
@@ -72,31 +85,14 @@ class TiffLevel:
         if self._width * self._height > MAX_DECODED_PX:
             raise SlideError(f"{self._path.name} is compressed in strips of over {MAX_DECODED_PX:,} pixels", fix)
 
-    def read(self, x: int, y: int, width: int, height: int) -> NDArray[np.uint8]:
-        """RGBA pixels [height, width, 4]. What the file leaves out, or lies off the page, is transparent."""
-        out = np.zeros((height, width, 4), np.uint8)
-        left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, self.size[0]), min(y + height, self.size[1])
-        if left >= right or top >= bottom:
-            return out
-        has_alpha = self._page.samplesperpixel == 4 and self._page.extrasamples != (0,)
-        for y0 in range(top - top % self._height, bottom, self._height):
-            for x0 in range(left - left % self._width, right, self._width):
-                if (piece := self._cached(x0, y0)) is None:
-                    continue
-                x1, y1 = max(x0, left), max(y0, top)
-                part = piece[y1 - y0 : bottom - y0, x1 - x0 : right - x0]
-                into = out[y1 - y : y1 - y + part.shape[0], x1 - x : x1 - x + part.shape[1]]
-                into[..., :3], into[..., 3] = part[..., :3], part[..., 3] if has_alpha else 255
-        return out
-
-    def forget(self) -> None:
-        self._piece.cache_clear()
-
-    def _cached(self, x: int, y: int) -> NDArray[np.uint8] | None:
+    def chunk(self, x: int, y: int) -> NDArray[np.uint8] | None:
         if self._one_at_a_time is None:
             return self._piece(x, y)
         with self._one_at_a_time:  # or each thread would decode its own copy of a giant strip
             return self._piece(x, y)
+
+    def forget(self) -> None:
+        self._piece.cache_clear()
 
     def _read_piece(self, x: int, y: int) -> NDArray[np.uint8] | None:
         """The stored tile or strip whose corner is at (x, y), with its planes joined; None if it was left out."""
@@ -114,6 +110,8 @@ class TiffLevel:
                 f"{self._path.name} has a damaged tile near x={x}, y={y} of a level {self.size[0]} wide ({error})",
                 "copy the file again, or rescan the slide",
             ) from None
+        if self._page.extrasamples == (0,) and self._page.samplesperpixel == 4:  # the fourth is no alpha
+            pixels = pixels[..., :3]
         return pixels if pixels.dtype == np.uint8 else np.minimum(pixels >> self._shift, 255).astype(np.uint8)
 
     def _decoded(self, plane: int, x: int, y: int) -> NDArray | None:
@@ -127,7 +125,8 @@ class TiffLevel:
             # imagecodecs fills a damaged JPEG with grey and says nothing.
             buffer = np.empty((self._height, self._width, self._samples), np.uint8)
             space = "RGB" if self._samples == 3 else "GRAY"
-            return simplejpeg.decode_jpeg(jpeg_header(page) + stored[2:], space, buffer=buffer)
+            header = jpeg_header(page, page.photometric != tifffile.PHOTOMETRIC.YCBCR)
+            return simplejpeg.decode_jpeg(header + stored[2:], space, buffer=buffer)
         pixels = self._decode(stored, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0]
         return None if pixels is None else pixels[0]
 
@@ -140,6 +139,6 @@ class TiffLevel:
         return np.frombuffer(stored, kind).reshape(rows, self._width, self._samples)
 
     def _bytes(self, offset: int, length: int) -> bytes:
-        if len(stored := os.pread(self._descriptor, length, offset)) < length:
+        if len(stored := read_at(self._descriptor.number, length, offset)) < length:
             raise ValueError("the file ends before it")
         return stored

@@ -1,0 +1,162 @@
+"""CZI, VSI, iSyntax and the BIF files that OpenSlide refuses, read through the optional fastslide."""
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.errors import SlideError
+from wsimil.slides.channels import RGB_FIX, separate_channels
+from wsimil.slides.handle import Level, Pyramid, Rgba, mpp_properties
+from wsimil.slides.parts import is_vsi, vsi_folder
+from wsimil.slides.refusals import EXPORT_FIX
+from wsimil.slides.scenes import joined
+from wsimil.slides.tiff_metadata import focal_stack
+
+EXTRA_FIX = "run pip install 'wsimil[formats]'"
+
+_CACHE_BYTES = 128 * 2**20
+_FAILURES = (RuntimeError, ValueError, OSError, IndexError, TypeError, MemoryError)
+_DAMAGE_FIX = "copy the file again, or rescan the slide"
+_PREVIEW = re.compile("navigator|overview|label|macro", re.IGNORECASE)
+_GREY = (128, 128, 128)
+_GREY_RUN = np.ones((8, 64), np.uint8)
+_DEPTH_SAMPLE_PX = 2048
+
+
+def open_fastslide(path: Path, kind: str) -> Pyramid:
+    """Every scene of the file, which is described to the user as `kind`."""
+    try:
+        import fastslide
+    except ImportError:
+        raise SlideError(f"{path.name} is {kind}, which needs the reader fastslide", EXTRA_FIX) from None
+    if is_vsi(path):
+        _check_vsi_stacks(path)
+    try:
+        file = fastslide.FastSlide.from_file_path(path, cache=_CACHE_BYTES)
+    except _FAILURES as error:
+        reason = _reason(error)
+        fix = (
+            EXPORT_FIX if re.search("support|implement", str(error), re.IGNORECASE) else "check that the file is whole"
+        )
+        raise SlideError(f"fastslide cannot open {path.name} ({reason})", fix) from None
+    if file.properties.get("olympus_vsi.skipped_stacks"):  # what is left may be just the overview
+        raise SlideError(
+            f"a scan in {vsi_folder(path).name} is damaged, or of a kind that fastslide does not read",
+            f"copy that folder again, or {EXPORT_FIX}",
+        )
+    # A VSI's overview and label are images too, at other resolutions.
+    main = file.images.primary
+    if _PREVIEW.match(main.name):
+        raise SlideError(f"{path.name} holds only an overview, and no scan", "check that all its files were copied")
+    scenes = [image for image in file.images if image.index == main.index or _is_scene(image, main)]
+    return joined([_pyramid(path, file, scene) for scene in scenes])
+
+
+def _is_scene(image: Any, main: Any) -> bool:
+    return not _PREVIEW.match(image.name) and math.isclose(image.mpp[0], main.mpp[0], rel_tol=0.01)
+
+
+def _pyramid(path: Path, file: Any, image: Any) -> Pyramid:
+    if image.z_count * image.t_count > 1:
+        raise focal_stack(path, image.z_count * image.t_count)
+    smallest = _FastslideLevel(path, file, image, image.level_count - 1, 0)
+    corner = smallest.decode(0, 0, 1, 1)
+    if corner.format.name not in ("RGB", "RGBA") and image.num_channels > 1:
+        raise separate_channels(path, image.num_channels)
+    if corner.dtype != "uint8" and (corner.dtype != "uint16" or image.num_channels == 1):
+        raise SlideError(f"{path.name} holds channels of measurements ({corner.dtype}), and not colours", RGB_FIX)
+    shift = 0 if corner.dtype == "uint8" else _significant_bits(smallest) - 8
+    levels = [_FastslideLevel(path, file, image, number, shift) for number in range(image.level_count)]
+    properties = {"openslide.vendor": file.format.lower(), "tiff.Model": file.properties.get("scanner_model", "")}
+    properties |= mpp_properties(*(mpp or None for mpp in image.mpp))
+    return Pyramid(levels, properties, image.level_downsamples)
+
+
+def _significant_bits(level: "_FastslideLevel") -> int:
+    """Of 16, which fastslide does not report. Glass is nearly as bright as a camera's bits allow."""
+    width, height = (min(length, _DEPTH_SAMPLE_PX) for length in level.size)
+    pixels = level.decode((level.size[0] - width) // 2, (level.size[1] - height) // 2, width, height).numpy()
+    scanned = pixels[pixels < 2**16 - 1]
+    brightest = np.percentile(scanned, 99.9) if scanned.size else 2**16 - 1
+    return next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
+
+
+class _FastslideLevel(Level):
+    def __init__(self, path: Path, file: Any, image: Any, number: int, shift: int) -> None:
+        self._path = path
+        self._file = file  # an image does not keep its file open
+        self._image = image
+        self._number = number
+        self._shift = shift
+        self.size = tuple(image.level_dimensions[number])
+
+    def decode(self, x: int, y: int, width: int, height: int) -> Any:
+        try:
+            return self._image.read_region((int(x), int(y)), self._number, (int(width), int(height))).to_interleaved()
+        except _FAILURES as error:
+            raise self._damaged(x, y, _reason(error)) from None
+
+    def fill(self, out: Rgba, x: int, y: int) -> None:
+        region = self.decode(x, y, out.shape[1], out.shape[0])
+        pixels = np.atleast_3d(region.numpy())[..., :3]
+        if pixels.dtype != np.uint8:
+            pixels = np.minimum(pixels >> self._shift, 255).astype(np.uint8)
+        if _has_grey_fill(pixels):
+            raise self._damaged(x, y, "part of it is missing")
+        into = out[: pixels.shape[0], : pixels.shape[1]]
+        into[..., :3] = pixels
+        into[..., 3] = 255
+
+    def forget(self) -> None:
+        self._file.clear_cache()
+
+    def _damaged(self, x: int, y: int, reason: str) -> SlideError:
+        place = f"x={x}, y={y} of a level {self.size[0]} wide"
+        return SlideError(f"{self._path.name} has a damaged tile near {place} ({reason})", _DAMAGE_FIX)
+
+
+def _has_grey_fill(pixels: NDArray[np.uint8]) -> bool:
+    """fastslide fills the rest of a damaged JPEG with the exact middle grey, and says nothing."""
+    if pixels.shape[2] != 3:
+        return False
+    grey = cv2.inRange(np.ascontiguousarray(pixels), np.array(_GREY), np.array(_GREY))
+    return cv2.countNonZero(grey) >= _GREY_RUN.size and bool(cv2.erode(grey, _GREY_RUN, borderValue=0).any())
+
+
+def _reason(error: Exception) -> str:
+    """Its first line, less the path. The rest is a C++ stack trace."""
+    return re.sub(r"^Failed to (open slide '.*?'|read region): ", "", str(error).partition("\n")[0])
+
+
+def _check_vsi_stacks(path: Path) -> None:
+    """Of a focal stack, fastslide would read the first plane, which is out of focus."""
+    folder = vsi_folder(path)
+    stacks = list(folder.glob("*/frame_*.ets"))
+    if not stacks:
+        raise SlideError(
+            f"{path.name} has its pixels in the folder {folder.name}, which is missing or empty",
+            "keep that folder beside it",
+        )
+    planes = max(map(_planes_in_stack, stacks))
+    if planes > 1:
+        raise SlideError(
+            f"{path.name} holds {planes} focal planes or fluorescence channels",
+            "export the brightfield plane that is in focus as a pyramidal OME-TIFF",
+        )
+
+
+def _planes_in_stack(ets: Path) -> int:
+    """An ETS file lists each tile as its number of axes, then x, y, its other axes and its level, then its place."""
+    with ets.open("rb") as file:
+        axes, start, count = struct.unpack("<12xI16xQI", file.read(44).ljust(44, b"\0"))
+        words = 1 + axes + 4
+        if not 4 <= axes <= 8 or start + 4 * words * count > ets.stat().st_size:
+            return 1  # fastslide reports the damage
+        tiles = np.fromfile(file, "<u4", words * count, offset=start - file.tell()).reshape(count, words)
+    return math.prod(len(np.unique(axis)) for axis in tiles[:, 3:axes].T)

@@ -1,0 +1,126 @@
+"""What every reader offers: OpenSlide's interface. `Pyramid` gives it to levels that another library decodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Size = tuple[int, int]
+Rgba = NDArray[np.uint8]
+
+
+class Handle(Protocol):
+    @property
+    def properties(self) -> Mapping[str, str]: ...
+
+    @property
+    def level_dimensions(self) -> tuple[Size, ...]: ...
+
+    @property
+    def level_downsamples(self) -> tuple[float, ...]: ...
+
+    def read_region(self, origin: tuple[int, int], level: int, size: Size, /) -> Image.Image: ...
+
+    def close(self) -> None: ...
+
+
+class Level:
+    """One resolution of an image. Reads are thread-safe."""
+
+    size: Size
+    tile_size: Size | None = None
+    cached_rows: int | None = None  # if it is stored in strips as wide as itself, how many rows stay decoded
+
+    def read(self, x: int, y: int, width: int, height: int) -> Rgba:
+        """Pixels [height, width, 4]. What the file leaves out, or lies off the level, is transparent."""
+        out = np.zeros((height, width, 4), np.uint8)
+        left = max(x, 0)
+        top = max(y, 0)
+        right = min(x + width, self.size[0])
+        bottom = min(y + height, self.size[1])
+        if left < right and top < bottom:
+            self.fill(out[top - y : bottom - y, left - x : right - x], left, top)
+        return out
+
+    def fill(self, out: Rgba, x: int, y: int) -> None:
+        """Copy into `out`, which is transparent and lies within the level, the pixels from (x, y) on."""
+        raise NotImplementedError
+
+    def forget(self) -> None:
+        """Free what stays decoded."""
+
+
+class ChunkedLevel(Level):
+    """A level that is decoded in whole tiles or strips of `chunk_size`."""
+
+    chunk_size: Size
+
+    def chunk(self, x: int, y: int) -> NDArray[np.uint8] | None:
+        """The grey, RGB or RGBA pixels of the chunk whose corner is at (x, y); None if it was left out."""
+        raise NotImplementedError
+
+    def fill(self, out: Rgba, x: int, y: int) -> None:
+        width, height = self.chunk_size
+        bottom = y + out.shape[0]
+        right = x + out.shape[1]
+        for chunk_y in range(y - y % height, bottom, height):
+            for chunk_x in range(x - x % width, right, width):
+                pixels = self.chunk(chunk_x, chunk_y)
+                if pixels is None:
+                    continue
+                left = max(chunk_x, x)
+                top = max(chunk_y, y)
+                part = pixels[top - chunk_y : bottom - chunk_y, left - chunk_x : right - chunk_x]
+                into = out[top - y : top - y + part.shape[0], left - x : left - x + part.shape[1]]
+                into[..., :3] = part[..., :3]
+                into[..., 3] = part[..., 3] if part.shape[2] == 4 else 255
+
+
+class Pyramid:
+    """`levels`, the finest first. Their `downsamples` follow from their sizes unless they are given.
+
+    `corrections` are as `Slide.corrections`.
+    """
+
+    def __init__(
+        self,
+        levels: Sequence[Level],
+        properties: Mapping[str, str],
+        downsamples: Sequence[float] = (),
+        corrections: tuple[str, ...] = (),
+    ) -> None:
+        self.levels = levels
+        self.corrections = corrections
+        self.level_dimensions = tuple(level.size for level in levels)
+        self.level_downsamples = tuple(downsamples or (_downsample(levels[0].size, level.size) for level in levels))
+        self.properties = dict(properties)
+        for number, level in enumerate(levels):
+            for side, length in zip(("width", "height"), level.tile_size or (), strict=False):
+                self.properties[f"openslide.level[{number}].tile-{side}"] = str(length)
+
+    def read_region(self, origin: tuple[int, int], level: int, size: Size) -> Image.Image:
+        x, y = (round(start / self.level_downsamples[level]) for start in origin)
+        return Image.fromarray(self.levels[level].read(x, y, *size))
+
+    def close(self) -> None:
+        for level in self.levels:
+            level.forget()
+
+
+def mpp_properties(x: float | None, y: float | None) -> dict[str, str]:
+    return {"openslide.mpp-x": str(x), "openslide.mpp-y": str(y)} if x is not None and y is not None else {}
+
+
+def tile_size(handle: Handle, level: int) -> Size:
+    """Of the level's stored tiles, or zeros."""
+    name = f"openslide.level[{level}].tile-"
+    return int(handle.properties.get(f"{name}width", 0)), int(handle.properties.get(f"{name}height", 0))
+
+
+def _downsample(full: Size, reduced: Size) -> float:
+    """A whole number, if the sizes differ from that by rounding alone."""
+    ratio = (full[0] / reduced[0] + full[1] / reduced[1]) / 2
+    whole = max(1, round(ratio))
+    return float(whole) if all(abs(a / whole - b) < 1 for a, b in zip(full, reduced, strict=True)) else ratio
