@@ -12,7 +12,6 @@ from wsimil.errors import UsageError
 from wsimil.outputs.maps.mapper import Mapper
 from wsimil.stats.calibration import rescaled
 from wsimil.stats.decisions import Threshold, balancing_offsets, cutoff_for_sensitivity, decide
-from wsimil.steps.results import Results
 from wsimil.store.model_folder import Recipe
 from wsimil.store.workspace import Workspace
 
@@ -93,7 +92,7 @@ def test_a_rare_class_is_found_with_calibrated_probabilities_and_every_output_ag
     assert "weigh the classes equally" in page
 
     below_half = next(row for row in rows if row["prediction"] == "tumor" and row["p_tumor"] < 0.5)
-    mapper = Mapper(Results.load(model, False), Workspace.at(), "cpu")
+    mapper = Mapper(model, Workspace.at(), "cpu")
     assert "cutoff" in mapper._caption(below_half, [roles()[below_half["slide"]].index("h")], "")
 
 

@@ -25,8 +25,8 @@ OUTPUTS = {
 }
 
 
-def assert_all_refuse(reason):
-    for output in OUTPUTS.values():
+def assert_all_refuse(reason, maps=True):
+    for output in (output for name, output in OUTPUTS.items() if maps or name not in ("heatmaps", "geojson")):
         with pytest.raises(UsageError, match=f"mean is stale: .*{reason}"):
             output()
     assert not Path("out").exists()
@@ -56,6 +56,21 @@ def test_a_corrected_table_refuses_every_output_until_the_next_fit(rows, correct
         wsimil.evaluate(["mean", "mean.1"])
     marks = {row["model"]: row["stale"] for row in wsimil.evaluate(["mean", "mean.1"], allow_stale=True).metrics}
     assert marks == {"mean": "no", "mean.1": "yes"}
+
+
+def test_patients_that_are_named_later_make_the_earlier_model_stale():
+    rows = [
+        {"slide": row["slide"], "label": row["label"], "owner": row["patient"]} for row in import_cohort(patients=12)
+    ]
+    write_table(rows)
+    wsimil.fit("mean", patient="slide", folds=2, settings=BRIEF)
+    write_table([row | {"patient": row["owner"]} for row in rows])
+    assert_all_refuse("the patients")
+    write_table(rows)
+    assert_current()
+    wsimil.fit("max", patient="owner", settings=BRIEF)
+    with pytest.raises(UsageError, match="mean is stale: the patients"):
+        wsimil.evaluate("mean")
 
 
 def test_undoing_a_correction_or_saving_the_table_another_way_is_no_change(rows):
@@ -93,10 +108,10 @@ def test_an_overwritten_feature_file_is_noticed_before_and_after_it_is_imported(
     np.save("bags/p002.0.npy", np.load("bags/p002.0.npy"))
     assert_current()
     np.save("bags/p002.0.npy", np.ones((7, 16), np.float32))
-    assert_all_refuse(r"p002\.0 .*feature file has changed")
+    assert_all_refuse(r"p002\.0 .*feature file has changed", maps=False)
     assert list(wsimil.predict("wsimil-store/slides/p002.0.h5").failed) == ["p002.0"]
     wsimil.import_features("bags", encoder="noise")
-    assert_all_refuse(r"p002\.0 .*feature file has changed")
+    assert_all_refuse(r"p002\.0 .*feature file has changed", maps=False)
 
 
 def test_a_replaced_slide_is_noticed_before_and_after_it_is_tiled(embedded):
@@ -104,11 +119,14 @@ def test_a_replaced_slide_is_noticed_before_and_after_it_is_tiled(embedded):
     wsimil.tile("slides", size=128)
     assert_current()
     make_slide("slides/synthetic-00.svs", seed=99)
-    assert_all_refuse("synthetic-00")
+    assert_all_refuse("synthetic-00", maps=False)
     with pytest.raises(wsimil.WsimilError, match="synthetic-00"):
         list(wsimil.export_tiles(allow_stale=True))
+    maps = wsimil.export_heatmaps(["synthetic-00", "synthetic-01"], output="maps", format="svg")
+    assert list(maps.failed) == ["synthetic-00"]
+    assert "Stale" in maps.done[0].read_text()
     wsimil.tile("slides", size=256)
-    assert_all_refuse("synthetic-00")
+    assert_all_refuse("synthetic-00", maps=False)
 
 
 def test_stale_results_that_are_asked_for_all_say_so(embedded):

@@ -158,20 +158,19 @@ def test_sites_are_checked_once_listed_and_can_be_kept_apart():
     model = wsimil.fit("mean", settings=QUICK)
     weights = (model / "seed0-fold0.safetensors").stat().st_mtime_ns
     with pytest.raises(UsageError, match=r"site of .* is not known"):
-        wsimil.fit("mean", apart="site", resplit=True)
+        wsimil.fit("mean", apart="site")
     sited = [row | {"site": f"{row['label']}-{int(row['patient'][1:]) // 2 % 6}"} for row in rows]
     write_table(sited)
     assert fired(wsimil.fit("mean", settings=QUICK)) == ["site"]
     assert (model / "seed0-fold0.safetensors").stat().st_mtime_ns == weights
-    with pytest.raises(UsageError, match="--resplit"):
-        wsimil.fit("mean", apart="site")
     write_table(sited[:50])
-    wsimil.fit("mean", apart="site", resplit=True, settings=QUICK)
+    wsimil.fit("mean", apart="site", settings=QUICK)
     write_table(sited)  # new patients join their site's fold
-    model, letters = wsimil.fit("mean", settings=QUICK), roles()
+    model, letters = wsimil.fit("mean", apart="site", settings=QUICK), roles("label.apart-site")
     held = {(row["site"], letters[row["slide"]].index("h")) for row in read_table()}
     assert len(held) == 12 and {fold for _, fold in held} == set(range(5))
     assert not any(any(each.offsets) for each in recipe(model).calibrations)  # they would rank the folds
-    assert "keep sites apart" in json.loads((model / "metrics.json").read_text())["notes"][0]
+    assert any("keep sites apart" in note for note in json.loads((model / "metrics.json").read_text())["notes"])
     write_table([row | {"split": "test" * (row["patient"] < "p004")} for row in sited])
-    assert "test set shares its site with training" in (wsimil.fit("mean", settings=QUICK) / "metrics.json").read_text()
+    model = wsimil.fit("mean", apart="site", settings=QUICK)
+    assert "test set shares its site with training" in (model / "metrics.json").read_text()

@@ -34,6 +34,9 @@ def select(
     annotations: o.Annotations = None,
     labels: o.Labels = None,
     target: o.Target = None,
+    patient: o.Patient = None,
+    test: o.Test = None,
+    where: o.Where = None,
     task: o.TaskKind = None,
     order: o.Order = None,
     event: o.Event = None,
@@ -54,6 +57,7 @@ def select(
     """Freeze the split, train a tile scorer per fold, and select tiles. Prints the slide files."""
     given: dict[str, Any] = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
     given["order"] = o.parse_list(order)
+    given["piped"] = o.is_piped(files)
     for path in wsimil.select(**given).done:
         print_once(path)
 
@@ -76,6 +80,9 @@ def fit(
     target: Annotated[
         list[str] | None, Option(help="The label column. Repeat it for one model per target. Default: label.")
     ] = None,
+    patient: o.Patient = None,
+    test: o.Test = None,
+    where: o.Where = None,
     task: o.TaskKind = None,
     order: o.Order = None,
     event: o.Event = None,
@@ -102,6 +109,7 @@ def fit(
     """Train and cross-validate a model. Prints its folder."""
     given: dict[str, Any] = locals() | {"files": read_paths(files), "settings": o.parse_settings(settings)}
     given["order"] = o.parse_list(order)
+    given["piped"] = o.is_piped(files)
     from wsimil.steps.fit import fit_targets  # this loads torch
 
     for folder in fit_targets(given.pop("target") or [None], **given):

@@ -9,9 +9,15 @@ _PLACES = ("site", "scanner")
 
 
 def caveats(recipe: Recipe, judged: Iterable[Seen]) -> list[str]:
-    return (
-        overlaps(recipe, judged) + [_shortcut(each, recipe) for each in recipe.shortcuts if each.fires] + recipe.notes
-    )
+    notes = list(recipe.cohort_notes)
+    if recipe.patients_known is None and not recipe.knows_patients:
+        notes.append(
+            "The patients are unknown, so each slide counts as its own patient. "
+            "If some share one, the figures are too optimistic"
+        )
+    notes += overlaps(recipe, judged)
+    notes += [_shortcut(shortcut, recipe) for shortcut in recipe.shortcuts if shortcut.fires]
+    return notes + recipe.notes
 
 
 def _shortcut(found: Shortcut, recipe: Recipe) -> str:
@@ -24,8 +30,7 @@ def _shortcut(found: Shortcut, recipe: Recipe) -> str:
     if recipe.apart == found.trait:
         return f"{problem}. The folds keep {found.trait}s apart, so the cross-validated figures do not rest on that"
     if found.trait in _PLACES:
-        step = "select" if recipe.members[0].scored and (recipe.selection or recipe.architecture == "scorer") else "fit"
-        return (
-            f"{problem}, so the model may have learned that. To find out, {step} with --resplit --apart {found.trait}"
-        )
+        selects = recipe.members[0].scored and (recipe.selection or recipe.architecture == "scorer")
+        steps = "select and fit" if selects else "fit"
+        return f"{problem}, so the model may have learned that. To find out, {steps} with --apart {found.trait}"
     return f"{problem}. Unless the disease causes that, the model may have learned how the slides were made"

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from wsimil.cohort.choices import NO_TEST, OWN_PATIENT, Choices
 from wsimil.cohort.classes import class_key
-from wsimil.cohort.labelling import choose_labels as labels_from
-from wsimil.cohort.labels import Labels, read_labels
+from wsimil.cohort.imports import changed_import
+from wsimil.cohort.labels import Labels
 from wsimil.cohort.options import CohortOptions
 from wsimil.cohort.outcomes import read_values, value_text
 from wsimil.cohort.redrawn import redrawn
-from wsimil.cohort.roster import Roster
+from wsimil.cohort.remembered import recall
+from wsimil.cohort.roster import Roster, labels_from
 from wsimil.cohort.whereabouts import nearby_labels, origins
 from wsimil.errors import SlideError, UsageError, WsimilError, some
 from wsimil.progress import log
@@ -24,26 +26,32 @@ from wsimil.store.model_inputs import FILE_NAME, ModelInputs, Place, TableEntry
 from wsimil.store.slide_file import ReplacedSlide, SlideFile
 from wsimil.store.workspace import Workspace
 
-_PATH_OPTIONS = ("labels", "annotations", "slide_table")
+_PATH_OPTIONS = ("labels", "annotations")
 
 
 @dataclass
 class Staleness:
     """What has changed since a model was fitted, in clauses.
 
-    `corrections` contradict its results. After `changes` they are still true, but of another cohort than today's.
-    `unchecked` is what could not be compared.
+    `corrections` of the table and `replacements` of slides contradict its results. After `changes` they are still
+    true, but of another cohort than today's. `unchecked` is what could not be compared.
     """
 
     corrections: list[str] = field(default_factory=list)
+    replacements: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.corrections or self.changes)
+        return bool(self.corrections or self.replacements or self.changes)
 
     def __str__(self) -> str:
-        return "; ".join(self.corrections + self.changes)
+        return "; ".join(self.corrections + self.replacements + self.changes)
+
+    @property
+    def of_weights(self) -> "Staleness":
+        """The part that matters for new slides, since the model learned from what is now known to be wrong."""
+        return Staleness(self.corrections, self.replacements)
 
     @property
     def notes(self) -> list[str]:
@@ -55,29 +63,26 @@ class Staleness:
         return self.unchecked
 
     def refuse(self, model: str) -> None:
-        if self.corrections:
+        if self.of_weights:
             raise UsageError(
                 f"{model} is stale: {self}",
                 "run wsimil fit again, or pass --allow-stale to see the old results marked as stale",
             )
 
 
-def record_inputs(recipe: Recipe, roster: Roster, given: CohortOptions) -> ModelInputs:
+def record_inputs(recipe: Recipe, roster: Roster) -> ModelInputs:
     root = roster.workspace.root
-    options: dict[str, Any] = {
-        name: value
-        for name, value in given.items()
-        if value is not None and name in ("labels", "annotations", "target", "bag")
-    }
-    if roster.labels.marks is None:
-        options["labels"] = roster.labels.path
+    options: dict[str, Any] = {name: value for name, value in roster.label_options.items() if value}
+    options |= {name: list(value) for name, value in options.items() if isinstance(value, tuple)}
     tables = {name: Place.of(options.pop(name), root) for name in _PATH_OPTIONS if name in options}
+    animals = nearby_labels(origins(roster.files.values())) if roster.labels.marks is not None else None
     entries = _entries(roster.labels, recipe)
     slides = [seen.slide for seen in recipe.slides]
     stored = {path.stem for path in roster.workspace.slide_paths()}
     return ModelInputs(
         workspace=str(root.resolve()),
         tables=tables,
+        animals=animals and Place.of(animals, root),
         options=options,
         entries={slide: entries[slide] for slide in slides},
         tiles={slide: tiles.key for slide in slides if (tiles := roster.files[slide].find(recipe.tiles))},
@@ -132,7 +137,7 @@ def _check_slides(
     if replaced:
         what = "feature file" if recipe.tiles.imported else "slide, resolution, mask or outline"
         pronoun = "it" if len(replaced) == 1 else "them"
-        staleness.corrections.append(
+        staleness.replacements.append(
             f"the workspace does not hold {some(replaced)} as the model knew {pronoun} (a {what} has changed)"
         )
     if unread:
@@ -144,6 +149,8 @@ def _was_replaced(file: SlideFile, seen: Seen, recipe: Recipe, key: str | None) 
     tiles = file.find(recipe.tiles)
     if tiles is None or tiles.fingerprint not in seen.fingerprints or key not in (None, tiles.key):
         return True
+    if changed_import(file, recipe.tiles):
+        return True
     return recipe.tiles.root == DRAWN and redrawn(file) is not None
 
 
@@ -154,9 +161,16 @@ def _check_table(
     if gone := [inputs.tables[name].absolute for name, path in paths.items() if path is None]:
         staleness.unchecked.append(f"{some(gone)} is gone, so the results were not checked against later corrections")
         return
+    animals = inputs.animals and inputs.animals.find(workspace.root)
+    nearby = nearby_labels(origins(files.values())) if inputs.animals else None
+    if inputs.animals and not (animals and nearby and animals.samefile(nearby)):
+        staleness.unchecked.append(f"The results are checked against {inputs.animals.absolute} only from its folder")
+        return
+    options = cast(CohortOptions, inputs.options | paths)
     try:
         with _muted():
-            labels = labels_from(files, cast(CohortOptions, inputs.options | paths))
+            remembered = recall(workspace, paths.get("labels") or nearby, options.get("target"), Choices())
+            labels = labels_from(files, _as_said_since(options, remembered))
             entries = _entries(labels, recipe)
     except WsimilError as error:
         staleness.changes.append(f"its labels have changed and can no longer be read ({error.problem})")
@@ -167,14 +181,25 @@ def _check_table(
         staleness.changes.append(f"the cohort has gained {some(added)}")
 
 
+def _as_said_since(options: CohortOptions, remembered: Choices) -> CohortOptions:
+    """A later --patient is a correction, and so is a new column that overrules `--patient slide` or `--test none`."""
+    options = options.copy()
+    if remembered.patient or options.get("patient") == OWN_PATIENT:
+        options["patient"] = remembered.patient
+    if options.get("test") == [NO_TEST] and not remembered.test:
+        options["test"] = None
+    return options
+
+
 def _check_unrecorded_table(folder: Path, files: Mapping[str, SlideFile], recipe: Recipe, staleness: Staleness) -> None:
     """An early model does not name its table. It is compared with labels.csv, if that was saved after the fit."""
     path = nearby_labels(origins(files.values()))
     if path is None or recipe.bag == "structure" or path.stat().st_mtime <= (folder / "recipe.json").stat().st_mtime:
         return
+    options = CohortOptions(labels=path, target=recipe.target, bag=recipe.bag, task=recipe.task, event=recipe.event)
     try:
         with _muted():
-            entries = _entries(read_labels(path, recipe.target), recipe)
+            entries = _entries(labels_from(files, options), recipe)
     except WsimilError:
         return  # it is another target's table
     before = {

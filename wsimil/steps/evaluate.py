@@ -18,6 +18,7 @@ from wsimil.steps.evaluation_tables import (
     run_rows,
     size_rows,
 )
+from wsimil.steps.resolutions import SlideMpp
 from wsimil.steps.results import Results, mark_stale, named_models
 from wsimil.store.model_folder import Recipe
 from wsimil.store.pretrained import pretrained_folder
@@ -47,8 +48,10 @@ def evaluate(
     labels: PathLike | None = None,
     target: str | None = None,
     event: str | None = None,
+    patient: str | None = None,
+    where: Sequence[str] | None = None,
     slides: Paths | None = None,
-    slide_mpp: float | PathLike | None = None,
+    slide_mpp: SlideMpp = None,
     annotations: PathLike | None = None,
     segmenter: PathLike | None = None,
     masks: PathLike | None = None,
@@ -80,8 +83,9 @@ def evaluate(
     recipes = {name: Recipe.load(folder / "recipe.json") for name, folder in folders.items()}
     outlines = Path(annotations) if annotations else None
     external = [name for name, recipe in recipes.items() if labels or (outlines and recipe.bag == "structure")]
-    given = {"slides": slides, "target": target, "event": event, "segmenter": segmenter, "masks": masks}
-    for option, value in (given | {"slide-mpp": slide_mpp}).items():
+    given: dict[str, object] = {"slides": slides, "target": target, "event": event, "segmenter": segmenter}
+    given |= {"masks": masks, "slide-mpp": slide_mpp, "patient": patient, "where": where}
+    for option, value in given.items():
         if value is not None and len(external) < len(folders):
             raise UsageError(f"--{option} describes an external cohort", "name its label table with --labels")
     results = {name: Results.load(folders[name], allow_stale, name) for name in folders if name not in external}
@@ -95,7 +99,16 @@ def evaluate(
 
         inputs = None if slides is None else list(as_paths(slides))
         cohort = External(
-            Path(labels) if labels else None, target, inputs, slide_mpp, allow_missing, segmenter, event, masks
+            labels=Path(labels) if labels else None,
+            target=target,
+            slides=inputs,
+            slide_mpp=slide_mpp,
+            allow_missing=allow_missing,
+            segmenter=segmenter,
+            event=event,
+            masks=masks,
+            patient=patient,
+            where=where,
         )
         cohort.check_encoders({name: recipes[name] for name in external})
         for name in external:

@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wsimil.cohort.bags import Spot, label_structures
+from wsimil.cohort.choices import OWN_PATIENT, Choices
 from wsimil.cohort.classes import match_class
 from wsimil.cohort.dealers import HELD_OUT
+from wsimil.cohort.events import with_follow_up
 from wsimil.cohort.labelling import OUTLINE_TARGET, outline_labels, with_animals
-from wsimil.cohort.labels import LabelRow, Labels, read_labels
+from wsimil.cohort.labels import LabelRow, Labels, read_label_table, read_labels
 from wsimil.cohort.outcomes import read_values, value_text
+from wsimil.cohort.patients import patient_notes
 from wsimil.cohort.points import read_points
 from wsimil.cohort.predictions import Prediction
 from wsimil.cohort.split import group_rows, identities
-from wsimil.cohort.staleness import Staleness, check_staleness
+from wsimil.cohort.staleness import check_staleness
 from wsimil.cohort.whereabouts import nearby_labels
 from wsimil.errors import LeakError, TableError, UsageError, some
 from wsimil.slides.annotations import find_annotations
@@ -40,6 +43,8 @@ class External:
     segmenter: PathLike | None
     event: str | None
     masks: PathLike | None
+    patient: str | None
+    where: Sequence[str] | None
 
     def check_encoders(self, recipes: Mapping[str, Recipe]) -> None:
         """A feature file is one encoder's, whereas a slide or a workspace's file serves any model."""
@@ -89,13 +94,13 @@ class External:
             raise UsageError(f"labelled slides failed: {some(judge.failed)}", "repair them, or pass --allow-missing")
         if not predictions:
             raise TableError(f"{table.path} labels none of the structures found", "check that it is in level-0 pixels")
-        notes = _unfamiliar_notes(unfamiliar)
+        notes = _unfamiliar_notes(unfamiliar) + patient_notes(table, unfamiliar)
         if failed := sorted(judge.failed):
             notes.append(f"{len(failed)} labelled slides failed and are left out: {some(failed)}")
         if absent := sorted(rows.keys() - {row.slide for row in present}):
             notes.append(f"{len(absent)} rows of {table.path} match no slide and are left out: {some(absent)}")
         tile_auc = search.estimates() if search else {}
-        staleness = Staleness(check_staleness(folder, recipe).corrections)  # its own cohort may grow and shrink
+        staleness = check_staleness(folder, recipe).of_weights
         return Results(name, folder, recipe, predictions, staleness, tile_auc, unfamiliar, notes)
 
     def _table(self, recipe: Recipe, annotations: Path | None) -> Labels:
@@ -104,12 +109,17 @@ class External:
             None if recipe.target == OUTLINE_TARGET and recipe.bag == "structure" else recipe.target
         )
         nearby = nearby_labels(self.slides or ())
+        choices = Choices.external(self.patient or self._own_patient_column(recipe, self.labels or nearby), self.where)
         if annotations and recipe.bag == "structure":
-            table = outline_labels(find_annotations(annotations), annotations, {}, self.labels or nearby, target)
+            table = outline_labels(
+                find_annotations(annotations), annotations, {}, self.labels or nearby, target, choices
+            )
         else:
             assert self.labels
-            points = read_points(self.labels, target) if recipe.bag == "structure" else None
-            table = with_animals(points, nearby) if points else read_labels(self.labels, target)
+            points = read_points(self.labels, target, choices) if recipe.bag == "structure" else None
+            table = with_animals(points, nearby, choices) if points else read_labels(self.labels, target, choices)
+        if recipe.task == "survival":
+            table = with_follow_up(table, self.event or recipe.event)
         if recipe.numeric:
             values = read_values(table, recipe.task, self.event or recipe.event)
             return replace(
@@ -126,6 +136,13 @@ class External:
         marks = {slide: [mark._replace(label=names[mark.label]) for mark in each] for slide, each in marks.items()}
         rows = tuple(replace(row, label=names[row.label], test=False) for row in table.rows)
         return replace(table, rows=rows, marks=marks or None)
+
+    @staticmethod
+    def _own_patient_column(recipe: Recipe, table: Path | None) -> str | None:
+        """The column that named the model's own patients, if this table has it too."""
+        if table is None or recipe.patient_column in (None, OWN_PATIENT):
+            return None
+        return Choices(recipe.patient_column).among(read_label_table(table, None)).patient
 
     def _inputs(self, table: Labels, recipe: Recipe, workspace: Workspace) -> list[Found]:
         rows = {row.slide: row for row in table.rows}

@@ -174,11 +174,13 @@ class FitJob:
             while folder is None:
                 with suppress(_NameTaken):
                     folder = self._publish(self._name())
+            self._plan.cohort.freeze()
             mark_latest(folder, self._workspace)
         recipe = Recipe.load(folder / "recipe.json")
         log.info("The model %s %s", folder.name, recipe.summary)
         for note in caveats(recipe, recipe.slides):
-            log.warning("%s: %s", folder.name, note)
+            if note not in self._plan.cohort.notes:  # forming the cohort has said these
+                log.warning("%s: %s", folder.name, note)
         return folder
 
     def _name(self) -> str:

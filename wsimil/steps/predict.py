@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.cohort.bags import Spot
+from wsimil.cohort.copies import content_ids
 from wsimil.cohort.exposure import Exposure
 from wsimil.cohort.labels import read_patients
 from wsimil.cohort.split import identities, person
@@ -94,7 +95,7 @@ def predict(
     folder = find_model(model, workspace)
     once("introduction", lambda: _introduce(folder))
     judge = once("judge", lambda: Judge(folder, workspace, slide_mpp, device, workers, segmenter, annotations, masks))
-    patients = read_patients(Path(labels)) if labels else nearby_patients(judge.recipe)
+    patients = known_patients(judge.recipe, labels)
     if judge.recipe.bag == "patient" and not labels:
         log.warning("This model reads patients' slides together; pass --labels with a patient column to group them")
     result = Predictions(failed=judge.failed)
@@ -123,17 +124,22 @@ def _introduce(folder: Path) -> None:
     name = folder.resolve().name
     recipe = Recipe.load(folder / "recipe.json")
     log.info("The model %s %s", name, recipe.summary)
-    if corrections := check_staleness(folder, recipe).corrections:
-        log.warning("%s is stale: %s. Run wsimil fit again", name, "; ".join(corrections))
+    if staleness := check_staleness(folder, recipe).of_weights:
+        log.warning("%s is stale: %s. Run wsimil fit again", name, staleness)
     for note in recipe.notes:
         if NO_BETTER_THAN_CHANCE in note:
             log.warning("%s: %s", name, note)
 
 
+def known_patients(recipe: Recipe, labels: PathLike | None) -> dict[str, str]:
+    """Each slide's patient. The model's own patient column is read, if the table has that."""
+    return read_patients(Path(labels), recipe.patient_column) if labels else nearby_patients(recipe)
+
+
 def nearby_patients(recipe: Recipe) -> dict[str, str]:
     """What labels.csv says of slides that the model does not know. A known id may be on a new slide by chance."""
     try:
-        patients = read_patients(Path("labels.csv")) if Path("labels.csv").exists() else {}
+        patients = read_patients(Path("labels.csv"), recipe.patient_column) if Path("labels.csv").exists() else {}
     except TableError as error:
         log.warning("Patients are not recognised, because %s", error)
         return {}
@@ -239,7 +245,7 @@ class Judge:
 
     def _members(self, files: Sequence[SlideFile], patients: Mapping[str, str]) -> tuple[list[int], str]:
         """Who may judge a bag, and what the model has seen of it."""
-        names = {n for file in files for n in identities(file.slide, patients.get(file.slide, ""), file.fingerprints())}
+        names = {n for file in files for n in identities(file.slide, patients.get(file.slide, ""), content_ids(file))}
         folds = set(range(self.recipe.folds))
         unshaped = folds - self.exposure.shaped_folds(names)
         seen = "no" if unshaped == folds else "held-out" if unshaped else "trained"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from wsimil.cohort.imports import changed_import, require_geometry
 from wsimil.cohort.redrawn import redrawn
 from wsimil.errors import SlideError, UsageError
 from wsimil.parallel import each, in_order
@@ -124,10 +125,13 @@ class Replay:
         stored = SlideFile.open(path) if named else self._same_slide(path)
         if stored and named:
             stored.source_path()  # a replaced slide is not judged by its old features
+        if stored and (problem := changed_import(stored, recipe.tiles)):
+            raise SlideError(problem)
         if stored and self.finder is None and recipe.tiles.root == DRAWN and (problem := redrawn(stored)):
             raise SlideError(problem)
         remasked = self.masks is not None or (stored and recipe.tiles.root == MASKED and stored.mask_was_edited())
         if stored and self._complete(stored, methods) and not isinstance(self.finder, DrawnFinder) and not remasked:
+            require_geometry(stored, recipe.tiles, recipe.geometries)
             return stored
         if recipe.tiles.imported:
             if stored or len(methods) > 1:
@@ -136,7 +140,9 @@ class Replay:
                     f"the model needs {names} features",
                     "import them with that name as --encoder, and pass the files that import prints",
                 )
-            return Importer(scratch, methods[0], self.resolutions)(path)
+            file = Importer(scratch, methods[0], self.resolutions)(path)
+            require_geometry(file, recipe.tiles, recipe.geometries)
+            return file
         if stored:  # a link lends its resolution and results; a commit replaces the link and never its target
             path = stored.require_source() if named else path
             scratch.slide_path(stored.slide).parent.mkdir(exist_ok=True)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.cohort.dealers import HELD_OUT
+from wsimil.cohort.imports import changed_import
 from wsimil.cohort.lesions import UNLABELLED, lesion_files, tile_labels
-from wsimil.errors import UsageError, some
+from wsimil.errors import SlideError, UsageError, some
 from wsimil.models.device import pick_device
 from wsimil.progress import log, meter
 from wsimil.stats.intervals import Estimate, tile_auc
@@ -69,6 +70,8 @@ def held_out_scores(ensemble: Ensemble, workspace: Workspace) -> Iterator[Scored
 def _unchanged(seen: Seen, workspace: Workspace, recipe: Recipe, members: Sequence[int]) -> SlideFile:
     file = workspace.slide_file(seen.slide)
     file.source_path()  # a replaced slide does not get its predecessor's scores
+    if problem := changed_import(file, recipe.tiles):
+        raise SlideError(problem)
     results = [file.find(method) for index in members for method in recipe.members[index].methods]
     if not all(result and result.fingerprint in seen.fingerprints for result in results):
         raise UsageError(

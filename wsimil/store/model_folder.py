@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from wsimil.errors import StoreError, UsageError, some
 from wsimil.progress import log
+from wsimil.slides.names import tcga_patient
 from wsimil.specs import NUMERIC, BagKind, SelectSpec, Task, ranks_upwards
 from wsimil.store.atomic import sync, write_bytes, write_json
 from wsimil.store.keys import Method
@@ -145,6 +146,9 @@ class Recipe(Record, frozen=True):
     sites: str = ""  # a hash of those that the shortcut check saw
     knows_familiar: bool = False
     notes: list[str] = []
+    cohort_notes: list[str] = []  # those that can change while the weights do not
+    patient_column: str | None = None  # as given by --patient
+    patients_known: bool | None = None  # early models do not say
     geometries: list[dict[str, Any]] = []  # the tile sizes and resolutions that imported features state
     left_out: dict[str, str] = {}  # labelled slides that failed, and why
 
@@ -159,6 +163,13 @@ class Recipe(Record, frozen=True):
     @property
     def ranks_upwards(self) -> bool:
         return ranks_upwards(self.task, self.has_normal)
+
+    @property
+    def knows_patients(self) -> bool:
+        if self.patients_known is not None:
+            return self.patients_known
+        named = any(seen.patient != seen.slide for seen in self.slides)
+        return named or all(tcga_patient(seen.slide) for seen in self.slides)
 
     @property
     def cutoffs(self) -> NDArray[np.float64]:

@@ -40,6 +40,7 @@ class ModelInputs(Record, frozen=True):
     workspace: str
     tables: dict[str, Place]
     options: dict[str, Any]
+    animals: Place | None = None  # the labels.csv that was found, unasked, beside labelled structures
     entries: dict[str, TableEntry]  # by slide
     tiles: dict[str, str]  # by slide, the key of its tiles, which covers its content, resolution and mask
     unused: list[str]  # labelled slides that the workspace had, and the model did without

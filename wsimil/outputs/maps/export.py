@@ -7,7 +7,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from wsimil.cohort.labels import read_patients
 from wsimil.cohort.lesions import slide_origin
 from wsimil.errors import SlideError, UsageError, WsimilError, some
 from wsimil.outputs.drawing import render
@@ -22,8 +21,7 @@ from wsimil.progress import log, meter
 from wsimil.slides.names import slide_id
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally, as_paths
 from wsimil.steps.resolutions import SlideMpp
-from wsimil.steps.results import Results
-from wsimil.store.atomic import write_bytes
+from wsimil.store.atomic import fitted_name, write_bytes
 from wsimil.store.model_folder import find_model
 from wsimil.store.workspace import PathLike, Workspace
 
@@ -52,14 +50,14 @@ def export_heatmaps(
 
     `slides` are ids in the workspace or paths of new slides; by default, the cohort of `model` (default: the latest).
     `labels`, `segmenter`, `annotations`, `masks` and `slide_mpp` are as in `predict`. A file that wsimil did not
-    write, or that was edited since, is replaced only with `force`. The cohort's maps are refused once its labels,
-    patients or slides have been corrected; with `allow_stale` their captions say so instead.
+    write, or that was edited since, is replaced only with `force`. The cohort's maps are refused once its labels
+    or patients have been corrected; with `allow_stale` their captions say so instead.
     """
     if format not in FORMATS:
         raise UsageError(f"there is no format {format!r}", f"choose from {', '.join(FORMATS)}")
 
     def write(map: SlideMap) -> Iterator[Path]:
-        paths = [Path(output, f"{map.slide}.{kind}.{format}") for kind in ("heatmap", "gallery")]
+        paths = [Path(output, fitted_name(map.slide, f".{kind}.{format}")) for kind in ("heatmap", "gallery")]
         with open_pictures(map) as pictures:
             if not force and (taken := users_files(paths if pictures else paths[:1])):
                 raise SlideError(
@@ -103,7 +101,7 @@ def export_geojson(
 
     def write(map: SlideMap) -> Iterator[Path]:
         name = map.slide if slide_id(map.slide) == map.slide else f"{map.slide}.svs"  # `a.tif` would come back as `a`
-        path, content = Path(output, f"{name}.geojson"), as_qupath(map, slide_origin(map.path), hot)
+        path, content = Path(output, fitted_name(name, ".geojson")), as_qupath(map, slide_origin(map.path), hot)
         if not force and path.exists() and path.read_bytes() != content:
             raise SlideError(f"{path} exists with other content", "choose another --output, or pass --force")
         write_bytes(path, content)
@@ -116,10 +114,10 @@ def export_geojson(
 
 
 def small_heatmaps(
-    results: Results, workspace: Workspace, slides: Iterable[str], *, width_px: int = 560, device: str = "auto"
+    folder: Path, workspace: Workspace, slides: Iterable[str], *, width_px: int = 560, device: str = "auto"
 ) -> dict[str, bytes | str]:
     """For each of the workspace's `slides`, a JPEG of its heatmap and legend, or else the reason why there is none."""
-    mapper, found = Mapper(results, workspace, device), dict[str, bytes | str]()
+    mapper, found = Mapper(folder, workspace, device), dict[str, bytes | str]()
     for slide in slides:
         try:
             mapper.require_maps()
@@ -150,11 +148,11 @@ class _Request:
 
     def run(self, write: Callable[[SlideMap], Iterator[Path]], on_done: OnDone, if_absent: str) -> Outcome:
         workspace, tally, absent = Workspace.at(self.store), Tally("export", on_done, record=False), []
-        results = Results.load(find_model(self.model, workspace), allow_stale=True)
-        mapper = Mapper(results, workspace, self.device)
+        mapper = Mapper(find_model(self.model, workspace), workspace, self.device)
+        results = mapper.results
         mapper.require_maps()
         cohort, others = self._sorted(mapper)
-        if cohort and not self.allow_stale:
+        if cohort and results.staleness.corrections and not self.allow_stale:  # a replaced slide fails by itself
             results.staleness.refuse(results.name)
         log.info("The model %s %s", results.name, results.recipe.summary)
         results.warn()
@@ -194,10 +192,10 @@ class _Request:
     def _new(self, mapper: Mapper, paths: list[Path], tally: Tally) -> Iterator[SlideMap]:
         if not paths:
             return
-        from wsimil.steps.predict import Judge, nearby_patients  # the cohort has no use for the encoders
+        from wsimil.steps.predict import Judge, known_patients  # the cohort has no use for the encoders
         from wsimil.steps.replay import gather_inputs
 
         options = (self.slide_mpp, self.device, self.workers, self.segmenter, self.annotations, self.masks)
         judge = Judge(mapper.folder, mapper.workspace, *options)
-        patients = read_patients(Path(self.labels)) if self.labels else nearby_patients(judge.recipe)
+        patients = known_patients(judge.recipe, self.labels)
         yield from mapper.judged(judge, gather_inputs(paths, judge.recipe), patients, tally)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,12 +31,12 @@ _HELD_OUT = "slide held out"
 
 
 class Mapper:
-    """A model, loaded once. A slide's failure goes to the `tally`, and stops no other."""
+    """A model, loaded once. A slide's failure goes to the `tally`, and stops no other. Stale maps say so."""
 
-    def __init__(self, results: Results, workspace: Workspace, device: str) -> None:
-        self.results = results
-        self.folder = results.folder
-        self.recipe = results.recipe
+    def __init__(self, folder: Path, workspace: Workspace, device: str) -> None:
+        self.results = Results.load(folder, allow_stale=True)
+        self.folder = folder
+        self.recipe = self.results.recipe
         self.workspace = workspace
         self._device = device
         self._ensemble = Ensemble(self.folder, self.recipe, pick_device(device))
@@ -84,7 +85,7 @@ class Mapper:
                 exposure = "new slide" if found.seen == "no" else _HELD_OUT
                 exposure += ", unlike its cohort" * (unfamiliar == "yes")
                 caption = self._caption(None if found.spots else row, folds, exposure)
-                yield _captioned(maps[slide], caption, bool(self.results.staleness.corrections))
+                yield _captioned(maps[slide], caption, bool(self.results.staleness.of_weights))
         tally.outcome.failed |= judge.failed
 
     def one(self, slide: str) -> SlideMap:

@@ -117,14 +117,24 @@ def _model(recipe: Recipe) -> Iterator[str]:
 
 
 def _evaluation(recipe: Recipe) -> Iterator[str]:
-    tests, patients = sum(seen.split == "test" for seen in recipe.slides), len({seen.group for seen in recipe.slides})
-    apart = f" and by {recipe.apart}" * bool(recipe.apart)
-    yield (
-        f"The cohort had {len(recipe.slides)} slides of {patients} patients"
-        + (f", of which {tests} slides were held out from all training" if tests else "")
-        + f". The model was trained in {recipe.folds} folds grouped by patient{apart}"
-        + (f", with {len(recipe.seeds)} seeds each." if len(recipe.seeds) > 1 else ".")
+    tests = sum(seen.split == "test" for seen in recipe.slides)
+    cohort = f"The cohort had {len(recipe.slides)} slides"
+    cohort += (
+        f" of {len({seen.group for seen in recipe.slides})} patients"
+        if recipe.knows_patients
+        else " (patients unknown)"
     )
+    if tests:
+        cohort += f", of which {tests} slides were held out from all training"
+    unit = "patient" if recipe.knows_patients else "slide"
+    folds = f"The model was trained in {recipe.folds} folds grouped by {unit}"
+    if recipe.apart:
+        folds += f" and by {recipe.apart}"
+    if len(recipe.seeds) > 1:
+        folds += f", with {len(recipe.seeds)} seeds each"
+    yield f"{cohort}. {folds}."
+    if not recipe.knows_patients:
+        yield "Because patients were not known, one patient's slides may have been in both training and held-out data."
     if changed := [each for each in recipe.calibrations if each.scale != 1]:
         yield (
             f"In {len(changed)} of the folds, probabilities were calibrated by shrunken "
@@ -134,7 +144,7 @@ def _evaluation(recipe: Recipe) -> Iterator[str]:
         yield _decision_rule(recipe.decision.threshold, recipe.classes)
     if recipe.calibrations:
         yield f"Uncertainty was flagged by class-conditional cross-conformal prediction at {COVERAGE:.0%} coverage."
-    yield f"Intervals are 95% percentiles of {DRAWS:,} bootstrap resamples of patients."
+    yield f"Intervals are 95% percentiles of {DRAWS:,} bootstrap resamples of {unit}s."
     yield f"Software: {_listed([f'{name} {version}' for name, version in recipe.versions.items()], 'and')}."
 
 

@@ -173,7 +173,9 @@ def _mistakes(results: Results, workspace: Workspace, device: str) -> dict[str, 
     pictured = [row for i, row in enumerate(wrong[:_MISTAKES]) if all(r["slide"] != row["slide"] for r in wrong[:i])][
         :_PICTURED
     ]
-    maps = small_heatmaps(results, workspace, [row["slide"] for row in pictured], device=device) if pictured else {}
+    maps = (
+        small_heatmaps(results.folder, workspace, [row["slide"] for row in pictured], device=device) if pictured else {}
+    )
     return {
         "count": len(wrong),
         "of": len(rows),

@@ -12,7 +12,6 @@ from wsimil.outputs.listing import ls
 from wsimil.outputs.maps.slide_map import SlideMap
 from wsimil.outputs.viewer.roll import Entry, listed, predicted
 from wsimil.outputs.viewer.scene import Scene
-from wsimil.steps.results import Results
 from wsimil.store.rows import defined
 from wsimil.store.workspace import Workspace
 
@@ -48,10 +47,10 @@ class Content:
         if folder:
             from wsimil.outputs.maps.mapper import Mapper  # this loads torch
 
-            results = Results.load(folder, allow_stale=True)  # this is where wrong labels are found and looked up
+            self._mapper = Mapper(folder, workspace, device)
+            results = self._mapper.results  # stale ones are marked and not refused, as labels are corrected from here
             results.warn()
             self._stale = " ".join(f"{note}." for note in results.staleness.notes) if results.staleness else ""
-            self._mapper = Mapper(results, workspace, device)
             predictions = [row | results.stale_column for row in results.rows()]
             self._entries = predicted(slides, predictions, self._mapper.recipe.classes)
         else:

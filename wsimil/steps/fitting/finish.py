@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from wsimil.cohort.bags import Bag
 from wsimil.cohort.caveats import caveats
 from wsimil.cohort.cohort import Cohort
 from wsimil.cohort.dealers import HELD_OUT
+from wsimil.cohort.exposure import seen_slides
 from wsimil.cohort.predictions import Prediction, load_predictions, save_predictions, sheets
+from wsimil.cohort.roster import Roster
 from wsimil.cohort.staleness import record_inputs
 from wsimil.errors import UsageError, some
 from wsimil.progress import meter
@@ -53,27 +56,48 @@ def finish(
         f"that takes {FEWEST_PER_CLASS} cross-validated {recipe.bag}s of every class"
     ] * (not found["calibrations"] and not recipe.numeric)
     notes += [f"Unfamiliar slides are not flagged: that takes features of {FEWEST_PATIENTS} patients"] * (not familiar)
-    if cohort.apart and (shared := shared_with_tests(cohort, roster.labels)):
-        notes.append(
-            f"The test set shares its {cohort.apart} with training ({some(shared)}), so its figures may rest on that"
-        )
-    recipe = recipe.model_copy(update=found | {"notes": notes})
+    recipe = recipe.model_copy(update=found | {"notes": notes} | _of_cohort(cohort, roster))
     recipe = recipe.model_copy(update={"decision": decision_rule(recipe, raw, threshold, cohort)})
     predictions = [each._replace(probabilities=calibrated(recipe, each.fold, each.probabilities)) for each in raw]
-    save_predictions(folder, predictions, lambda each: prediction_columns(recipe, [each.fold], each.probabilities))
-    record_inputs(recipe, roster, request.cohort_options).save(folder / FILE_NAME, folder)
+    _save_predictions(folder, recipe, predictions)
+    record_inputs(recipe, roster).save(folder / FILE_NAME, folder)
     _take_encoders(folder, recipe.members, cohort.workspace)
     _describe(folder, recipe, predictions, cohort, request)
 
 
 def refresh(folder: Path, cohort: Cohort, request: Request) -> None:
-    """Bring a current model's record of its table up to date, and its shortcut check, which trains nothing."""
-    recipe = Recipe.load(folder / "recipe.json")
-    if recipe.sites != _sites(cohort, request):
-        _describe(folder, recipe, load_predictions(folder, recipe), cohort, request)
-    inputs = record_inputs(recipe, request.roster, request.cohort_options)
+    """Bring what a current model says of its cohort up to date, with its shortcut check. This trains nothing."""
+    stored = Recipe.load(folder / "recipe.json")
+    recipe = stored.model_copy(update=_of_cohort(cohort, request.roster))
+    if recipe != stored or recipe.sites != _sites(cohort, request):
+        predictions = load_predictions(folder, recipe)
+        if recipe.slides != stored.slides:
+            _save_predictions(folder, recipe, predictions)
+        _describe(folder, recipe, predictions, cohort, request)
+    inputs = record_inputs(recipe, request.roster)
     if not (folder / FILE_NAME).exists() or ModelInputs.load(folder / FILE_NAME) != inputs:
         inputs.save(folder / FILE_NAME, folder)
+
+
+def _of_cohort(cohort: Cohort, roster: Roster) -> dict[str, Any]:
+    """The fields of a recipe that the table and the options can change without changing the weights."""
+    notes = list(cohort.notes)
+    if cohort.apart and (shared := shared_with_tests(cohort, roster.labels)):
+        notes.append(
+            f"The test set shares its {cohort.apart} with training ({some(shared)}), so its figures may rest on that"
+        )
+    return {
+        "slides": seen_slides(cohort),
+        "event": cohort.event,
+        "cohort_notes": notes,
+        "patient_column": roster.label_options.get("patient"),
+        "patients_known": cohort.patients_known,
+        "geometries": list(cohort.geometries),
+    }
+
+
+def _save_predictions(folder: Path, recipe: Recipe, predictions: Sequence[Prediction]) -> None:
+    save_predictions(folder, predictions, lambda each: prediction_columns(recipe, [each.fold], each.probabilities))
 
 
 def _sites(cohort: Cohort, request: Request) -> str:
