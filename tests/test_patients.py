@@ -1,0 +1,146 @@
+"""Patients are read from the right column, asked for when in doubt, and declared when unknown."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import import_cohort, roles, write_table
+
+import wsimil
+from wsimil.cohort.choices import Choices
+from wsimil.cohort.labels import read_labels, read_patients
+from wsimil.cohort.patients import patient_notes, refuse_doubtful_patients
+from wsimil.cohort.split import group_rows
+from wsimil.errors import LeakError, TableError
+
+SLIDES = range(120)
+LABELS = ("normal", "tumor")
+
+
+def check(rows, patient=None):
+    """The notes on a table's patients, unless it is refused."""
+    write_table(rows)
+    labels = read_labels(Path("labels.csv"), None, Choices(patient))
+    slides = [row.slide for row in labels.rows]
+    refuse_doubtful_patients(labels, group_rows(labels.rows, dict.fromkeys(slides, ())))
+    return patient_notes(labels, slides)
+
+
+def named(name):
+    return [{"slide": name(n), "label": LABELS[n // 3 % 2]} for n in SLIDES]
+
+
+SHARED_IDS = {
+    "sections": lambda n: f"P{n // 3:02}_{'ABC'[n % 3]}",
+    "CAMELYON17": lambda n: f"patient_{n // 5:03}_node_{n % 5}",
+    "few patients": lambda n: f"mouse{n // 20}_{n % 20}",
+    "dots": lambda n: f"{n // 2:03}.{n % 2}",
+    "no separator": lambda n: f"{1000 + n // 2}{'AB'[n % 2]}",
+    "blocks": lambda n: f"S19-{4000 + n // 3}-A{n % 3}",
+    "scan numbers": lambda n: f"X{n // 2:03}_{48000 + 7 * n}",
+    "patient last": lambda n: f"{('HE', 'PAS')[n % 2]}_case{n // 2}",
+    "class first": lambda n: f"{LABELS[n // 3 % 2]}_{n // 3:03}_{n % 3}",
+    "names": lambda n: f"{chr(97 + n // 3 % 20)}{chr(97 + n // 60)}son_{n % 3}",
+    "one pair": lambda n: f"B{n:03}" if n else "B001 (2)",
+}
+PLAIN_IDS = {
+    "CAMELYON16": lambda n: f"{('tumor', 'normal', 'test')[n % 3]}_{n // 3:03}",
+    "counted": lambda n: f"slide_{n}",
+    "numbers": str,
+    "one section each": lambda n: f"P{n:03}_HE",
+    "accessions": lambda n: f"S{10 + n % 12}-{10000 + 37 * n}",
+    "centres": lambda n: f"center{n % 5}_{n // 5:03}",
+    "hashes": lambda n: np.random.default_rng(n).bytes(16).hex(),
+}
+
+
+@pytest.mark.parametrize("form", SHARED_IDS)
+def test_ids_that_suggest_shared_patients_are_refused_until_the_user_answers(form):
+    with pytest.raises(LeakError, match=r"look like one patient's slides.*--patient"):
+        check(named(SHARED_IDS[form]))
+    assert check(named(SHARED_IDS[form]), patient="slide") == []
+
+
+@pytest.mark.parametrize("form", PLAIN_IDS)
+def test_patients_that_are_simply_unknown_are_declared(form):
+    (note,) = check(named(PLAIN_IDS[form]))
+    assert "patients of all 120 slides are unknown" in note
+
+
+def test_one_known_patient_hides_neither_the_doubt_nor_the_note():
+    barcode = {"slide": "TCGA-05-4244-01Z", "label": "tumor"}
+    with pytest.raises(LeakError):
+        check([*named(SHARED_IDS["sections"]), barcode])
+    assert "120 of the 121 slides" in check([*named(PLAIN_IDS["counted"]), barcode])[0]
+    assert check([barcode]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("block_id", lambda n: n // 2), ("Kennung", lambda n: f"K{100 + n // 2}"), ("who", lambda n: n // 3)],
+)
+def test_an_unused_column_that_groups_slides_is_asked_about(name, cell):
+    rows = [row | {name: cell(n)} for n, row in enumerate(named(str))]
+    with pytest.raises(LeakError, match=f"have the same '{name}'.*--patient"):
+        check(rows)
+    assert check(rows, patient=name) == []
+
+
+def test_ordinary_clinical_columns_raise_no_doubt():
+    rng = np.random.default_rng(0)
+    clinical = [
+        {
+            "age": rng.integers(30, 90),
+            "size_mm": round(rng.uniform(1, 5), 1) * (row["label"] == "tumor"),
+            "stage": f"T{rng.integers(1, 5)}N{rng.integers(3)}",
+            "scanned": f"2021-03-{rng.integers(10, 29)}",
+            "study_id": "luad_tcga",
+        }
+        | row
+        for row in named(str)
+    ]
+    assert len(check(clinical)) == 1
+
+
+@pytest.mark.parametrize("column", ["submitter_id", "cases.submitter_id", "study_id", "Record ID", "pid", "pt_no"])
+def test_more_names_of_the_patient_column(column):
+    assert check([row | {column: f"q{n // 3}"} for n, row in enumerate(named(str))]) == []
+    assert read_patients(Path("labels.csv"))["7"] == "q2"
+
+
+def test_a_record_number_for_every_row_says_nothing_about_patients():
+    with pytest.raises(LeakError):
+        check([row | {"record_id": n} for n, row in enumerate(named(SHARED_IDS["sections"]))])
+
+
+@pytest.mark.parametrize("other", ["pT_code", "p_no", "pN_number", "case"])
+def test_a_stage_a_probability_or_a_flag_is_no_patient(other):
+    write_table([row | {other: f"T{n % 2}", "case_id": f"c{n // 3}"} for n, row in enumerate(named(str))])
+    assert read_patients(Path("labels.csv"))["7"] == "c2"
+
+
+def test_a_misspelt_patient_column_lists_the_columns():
+    with pytest.raises(TableError, match=r"no 'whom' column \(it has slide, label\).*--patient"):
+        check(named(str), patient="whom")
+
+
+def test_the_patient_column_is_printed_and_remembered(caplog):
+    rows = import_cohort()
+    write_table([{"slide": row["slide"], "who": row["patient"], "label": row["label"]} for row in rows])
+    with pytest.raises(LeakError, match="--patient"):
+        wsimil.bags()
+    wsimil.bags(patient="who")
+    with caplog.at_level(logging.INFO, "wsimil"):
+        assert len(wsimil.bags(bag="patient")) == 30
+    assert "slide is 'slide'; label is 'label'; patient is 'who'" in caplog.text
+    assert roles()["p000.0"] == roles()["p000.1"]
+
+
+def test_a_patient_column_added_later_overrules_patient_slide():
+    rows = import_cohort()
+    write_table([{"slide": row["slide"], "label": row["label"]} for row in rows])
+    wsimil.bags(patient="slide")
+    assert len(wsimil.bags(bag="patient")) == len(rows)
+    write_table(rows)
+    assert len(wsimil.bags(bag="patient")) == 30
