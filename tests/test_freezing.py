@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from builders import import_cohort, roles, run, write_table
+from builders import import_cohort, roles, run, write_fold, write_table
 
 import wsimil
 from wsimil.errors import UsageError
@@ -83,3 +83,16 @@ def test_an_option_with_two_values_is_refused(arguments):
     result = run(*arguments.split())
     assert result.returncode == 2
     assert "was given twice (a and b)" in result.stderr
+
+
+def test_slides_that_the_users_folds_leave_out_need_not_come_through_the_pipe(sited):
+    write_fold(0, sited[:16], sited[16:22], sited[22:32])
+    arrived = wsimil.select(splits="folds").done
+    assert len(wsimil.bags(arrived, piped=True)) == 32
+
+
+@pytest.mark.parametrize("spelling", ["P002.0", "p2.0", "p002-0"])
+def test_a_misspelt_id_does_not_drop_its_slide(sited, spelling):
+    write_table([row | {"slide": spelling} if row["slide"] == "p002.0" else row for row in sited])
+    with pytest.raises(UsageError, match=f"{spelling} for p002.0"):
+        wsimil.bags()

@@ -74,7 +74,9 @@ Apart = Annotated[
     Literal["site", "scanner"] | None, Option(help="Use a second split, in which no site or scanner is in two folds.")
 ]
 Resplit = Annotated[bool, Option("--resplit", help="Replace the frozen split.")]
-AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on without labelled slides that failed.")]
+AllowMissing = Annotated[
+    bool, Option("--allow-missing", help="Go on without labelled slides that failed or did not arrive.")
+]
 Seed = Annotated[int, Option(min=0, help="Changes training, and never the split.")]
 Recipe = Annotated[RecipeName, Option(help="The settings that work best, or the published ones.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override one setting. Repeatable.")]

@@ -42,7 +42,7 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
     """The slides of `roster` that have a result of `needs`, on the target's split, drawn or extended as needed."""
     workspace = roster.workspace
     target = roster.labels.target
-    files = _complete(roster, needs, options.get("allow_missing", False))
+    files, missing = _complete(roster, needs, options.get("allow_missing", False))
     geometries = cohort_geometries(files.values(), needs)
     kind = _bag_kind(roster, needs, options)
     rows = [row for row in roster.labels.rows if row.slide in files]
@@ -85,7 +85,7 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
         event=split.event,
         pending=PendingSplit(workspace, target, path, frozen, split, roster.table, choices, signatures),
         patients_known=not unknown_patients,
-        notes=(*unknown_patients, *conflict_notes(copies, roster.labels), *roster.notes),
+        notes=(*unknown_patients, *conflict_notes(copies, roster.labels), *missing, *roster.notes),
         geometries=geometries,
     )
     _announce(cohort, groups, copies, roster.labels.path)
@@ -111,7 +111,8 @@ def _bag_kind(roster: Roster, needs: Method, options: CohortOptions) -> BagKind:
     return kind
 
 
-def _complete(roster: Roster, needs: Method, allow_missing: bool) -> dict[str, SlideFile]:
+def _complete(roster: Roster, needs: Method, allow_missing: bool) -> tuple[dict[str, SlideFile], list[str]]:
+    """The slides that have a result of `needs`, and a note on any that do not."""
     failures = roster.workspace.failures()
     lacking = {
         slide: failures[slide].message if slide in failures else f"it has no such {needs.kind}; run the steps before"
@@ -121,13 +122,14 @@ def _complete(roster: Roster, needs: Method, allow_missing: bool) -> dict[str, S
     if needs.root == DRAWN:
         lacking |= {slide: why for slide, file in roster.files.items() if (why := redrawn(file))}
     lacking |= {slide: why for slide, file in roster.files.items() if (why := changed_import(file, needs))}
-    if lost := roster.lost | lacking:
-        slide, why = next(iter(lost.items()))
-        problem = f"{len(lost)} labelled slides are missing: {some(lost)} ({slide}: {why})"
-        if not allow_missing:
-            raise UsageError(problem, "repair them (wsimil ls shows why), or pass --allow-missing")
-        log.warning("%s", problem)
-    return {slide: file for slide, file in roster.files.items() if slide not in lost}
+    lost = roster.lost | lacking
+    if not lost:
+        return roster.files, []
+    slide, why = next(iter(lost.items()))
+    problem = f"{len(lost)} labelled slides are missing: {some(lost)} ({slide}: {why})"
+    if not allow_missing:
+        raise UsageError(problem, "repair them (wsimil ls shows why), or pass --allow-missing")
+    return {slide: file for slide, file in roster.files.items() if slide not in lost}, [problem]
 
 
 def _updated(

@@ -1,25 +1,30 @@
 """Matching a label table to slide files, and choosing the one result that all of them will be read by."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from wsimil.cohort.classes import plain
 from wsimil.cohort.events import with_follow_up
 from wsimil.cohort.freezing import target_choices
 from wsimil.cohort.labelling import choices_of, choose_labels, label_table
 from wsimil.cohort.labels import Labels
 from wsimil.cohort.options import CohortOptions
 from wsimil.cohort.remembered import recall
+from wsimil.cohort.split import Split, split_folder
 from wsimil.cohort.unreached import unreached
 from wsimil.cohort.whereabouts import origins
-from wsimil.errors import SlideError, UsageError, some
+from wsimil.errors import SlideError, TableError, UsageError, some
 from wsimil.progress import log
 from wsimil.slides.names import IMAGE_SUFFIXES, SLIDE_SUFFIXES, slide_id
 from wsimil.store.keys import MASKED, TISSUE, Method
 from wsimil.store.slide_file import Result, SlideFile
 from wsimil.store.workspace import Workspace
+
+_UUID = re.compile(r"(?<=.)\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
         if table.path.is_dir():
             raise UsageError(f"no outline in {table.path} has a class", "classify them, and export them again")
         raise UsageError(f"no row of {table.path} has a {table.target}", "fill it in, or choose another --target")
+    unlisted = named.keys() - labelled - {*table.unlabelled, *table.excluded}
+    _refuse_misspelt_ids(table.path, labelled - named.keys(), unlisted, workspace)
     if not labelled & named.keys():
         raise UsageError(
             f"no slide in {table.path} ({some(sorted(labelled), 3)}) is in the workspace ({some(named, 3)})",
@@ -65,14 +72,16 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
         if slide not in files or failure.step in ("tile", "import"):
             lost[slide] = failure.message
     unfinished, passed_over = _left_behind(labelled - named.keys() - lost.keys(), files, workspace)
+    lost |= unfinished
+    unmatched = labelled - named.keys() - lost.keys() - set(passed_over)
+    passed_over = _usable(passed_over, table, workspace, options)
     if passed_over and options.get("piped") and not options.get("allow_missing"):
         raise UsageError(
             f"{len(passed_over)} of the workspace's {len(labelled & named.keys()) + len(passed_over)} labelled slides "
             f"did not come through the pipe ({some(passed_over)}), as when an earlier command dies",
             "run the pipe again; to use part of the cohort, pass --where COLUMN=VALUE or --allow-missing",
         )
-    lost |= unfinished
-    if unmatched := labelled - named.keys() - lost.keys() - set(passed_over):
+    if unmatched:
         log.warning("%d rows of %s match none of these slides: %s", len(unmatched), table.path, some(sorted(unmatched)))
     if unlabelled := named.keys() - labelled - set(table.excluded):
         log.warning("%d slides have no label and are left out: %s", len(unlabelled), some(sorted(unlabelled)))
@@ -84,6 +93,32 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
     kept = {slide: files[slide] for slide in sorted(labelled & files.keys() - lost.keys())}
     lost = {slide: lost[slide] for slide in sorted(labelled & lost.keys())}
     return Roster(workspace, table, kept, lost, label_options, table_path, tuple(notes))
+
+
+def _refuse_misspelt_ids(table: Path, rows: Collection[str], slides: Collection[str], workspace: Workspace) -> None:
+    """Refuse `rows` that match no slide but would match one of the unlisted `slides` if it were spelt as they are."""
+    by_key = {_loose_key(slide): slide for slide in slides}
+    near = (row for row in sorted(rows) if _loose_key(row) in by_key)
+    stored = {path.stem for path in workspace.slide_paths()} if by_key else set()
+    if pairs := [f"{row} for {by_key[_loose_key(row)]}" for row in near if row not in stored]:
+        raise TableError(
+            f"{table} spells {len(pairs)} slides differently from their files ({some(pairs, 3)})",
+            "write the ids as the files are named; in a spreadsheet, format them as text to keep leading zeros",
+        )
+
+
+def _loose_key(slide: str) -> tuple[str, ...]:
+    """Equal for ids that differ only in case, punctuation, leading zeros or the UUID of a TCGA file."""
+    words = re.findall(r"\d+|[^\W\d_]+", _UUID.sub("", plain(slide).casefold()))
+    return tuple(word.lstrip("0") for word in words)
+
+
+def _usable(slides: list[str], table: Labels, workspace: Workspace, options: CohortOptions) -> list[str]:
+    """`slides`, less those that `select` leaves out: in none of the user's folds, or with no labelled structure."""
+    split = Split.load(split_folder(workspace, table.target, options.get("apart")) / "split.json")
+    if split and (split.supplied or table.marks):
+        return [slide for slide in slides if slide in split.roles]
+    return slides
 
 
 def _read_labels(
