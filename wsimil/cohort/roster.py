@@ -62,7 +62,8 @@ def read_roster(paths: Iterable[Path], options: CohortOptions) -> Roster:
             raise UsageError(f"no outline in {table.path} has a class", "classify them, and export them again")
         raise UsageError(f"no row of {table.path} has a {table.target}", "fill it in, or choose another --target")
     unlisted = named.keys() - labelled - {*table.unlabelled, *table.excluded}
-    _refuse_misspelt_ids(table.path, labelled - named.keys(), unlisted, workspace)
+    if not options.get("allow_missing"):
+        _refuse_misspelt_ids(table.path, labelled - named.keys(), unlisted, workspace)
     if not labelled & named.keys():
         raise UsageError(
             f"no slide in {table.path} ({some(sorted(labelled), 3)}) is in the workspace ({some(named, 3)})",
@@ -103,7 +104,7 @@ def _refuse_misspelt_ids(table: Path, rows: Collection[str], slides: Collection[
     if pairs := [f"{row} for {by_key[_loose_key(row)]}" for row in near if row not in stored]:
         raise TableError(
             f"{table} spells {len(pairs)} slides differently from their files ({some(pairs, 3)})",
-            "write the ids as the files are named; in a spreadsheet, format them as text to keep leading zeros",
+            "write the ids as the files are named, formatted as text in a spreadsheet, or pass --allow-missing",
         )
 
 
