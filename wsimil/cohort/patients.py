@@ -65,6 +65,12 @@ def refuse_doubtful_patients(labels: Labels, groups: Sequence[Group]) -> None:
             )
 
 
+def tied_by_id(slides: Sequence[str]) -> list[str]:
+    """Some slides whose ids suggest one patient or animal, if there are any."""
+    apart = {slide: slide for slide in slides}
+    return next(filter(None, (_tied(keys, apart) for keys in _suggestive_stems(slides))), [])
+
+
 def _members(keys: Mapping[str, str]) -> list[list[str]]:
     members = defaultdict(list)
     for slide, key in keys.items():
