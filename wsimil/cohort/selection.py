@@ -12,7 +12,7 @@ from pydantic import Field
 from wsimil.cohort.classes import plain
 from wsimil.cohort.cohort import Cohort
 from wsimil.cohort.dealers import HELD_OUT, TRAIN, VALIDATION
-from wsimil.cohort.split import Split
+from wsimil.cohort.split import APART, Split, split_folder
 from wsimil.errors import SlideError, UsageError, some
 from wsimil.progress import log
 from wsimil.specs import SelectSpec
@@ -52,9 +52,10 @@ class Selection(Record, frozen=True):
         return self.scored[0] != self.basis
 
     @classmethod
-    def latest(cls, workspace: Workspace, target: str) -> "Selection":
-        if not (path := selection_path(workspace, target)).exists():
-            raise UsageError(f"no tiles have been selected for {target!r}", f"run {_command(target)} first")
+    def latest(cls, workspace: Workspace, target: str, apart: str | None = None) -> "Selection":
+        path = selection_path(workspace, target, apart)
+        if not path.exists():
+            raise UsageError(f"no tiles have been selected for {target!r}", f"run {_command(target, apart)} first")
         return cls.load(path)
 
     def require_current(self, cohort: Cohort) -> None:
@@ -64,35 +65,50 @@ class Selection(Record, frozen=True):
         if (self.cohort, self.inputs) != (cohort.id, cohort.inputs(self.basis)) or not complete:
             raise UsageError(
                 "the labels, slides or split have changed since the scorers were trained",
-                f"run {_command(cohort.target)}{options} again",
+                f"run {_command(cohort.target, cohort.apart)}{options} again",
             )
 
 
-def _command(target: str) -> str:
-    return "wsimil select" + f" --target {shlex.quote(target)}" * (target != "label")
+def _command(target: str, apart: str | None) -> str:
+    words = ["wsimil", "select"]
+    if target != "label":
+        words += ["--target", target]
+    if apart:
+        words += ["--apart", apart]
+    return shlex.join(words)
 
 
-def selection_path(workspace: Workspace, target: str) -> Path:
-    return workspace.target_folder(target) / "selection.json"
+def selection_path(workspace: Workspace, target: str, apart: str | None) -> Path:
+    return split_folder(workspace, target, apart) / "selection.json"
+
+
+def _last_selected_split(workspace: Workspace, target: str) -> str | None:
+    """The `--apart` of the target's most recent selection."""
+    paths = {apart: selection_path(workspace, target, apart) for apart in (None, *APART)}
+    times = {apart: path.stat().st_mtime_ns for apart, path in paths.items() if path.exists()}
+    return max(times, key=times.__getitem__, default=None)
 
 
 def scorer_path(cohort: Cohort, scorers: str, fold: int) -> Path:
-    return cohort.workspace.target_folder(cohort.target) / "scorers" / scorers / f"fold{fold}.safetensors"
+    return cohort.folder / "scorers" / scorers / f"fold{fold}.safetensors"
 
 
 class SelectedRows:
     """The tiles of a slide that some fold reads: its own selection where it learns, and one shared where they judge."""
 
     def __init__(self, workspace: Workspace, target: str | None) -> None:
-        targets = [unquote(path.parent.name) for path in sorted((workspace.root / "splits").glob("*/selection.json"))]
+        folders = [path.parent.name for path in (workspace.root / "splits").glob("*/selection.json")]
+        targets = sorted({unquote(folder.partition(".")[0]) for folder in folders})
         if target is None and len(targets) > 1:
             raise UsageError(f"several targets have a selection ({some(targets)})", "choose one with --target")
         self._target = plain(target).casefold() if target else next(iter(targets), "label")
-        self._selection = Selection.latest(workspace, self._target)
-        split = Split.load(workspace.target_folder(self._target) / "split.json")
+        apart = _last_selected_split(workspace, self._target)
+        self._command = _command(self._target, apart)
+        self._selection = Selection.latest(workspace, self._target, apart)
+        split = Split.load(split_folder(workspace, self._target, apart) / "split.json")
         self._roles = self._selection.roles
         if not (split and self._roles and self._roles.items() <= split.roles.items()):
-            raise UsageError("the selection is not of the present split", f"run {_command(self._target)} again")
+            raise UsageError("the selection is not of the present split", f"run {self._command} again")
         if self._selection.basis.imported or self._selection.basis.of_structures:
             raise UsageError("--selected needs tiles that wsimil laid on tissue", "embed all of them instead")
 
@@ -105,9 +121,7 @@ class SelectedRows:
     def __call__(self, file: SlideFile, tiles: Result) -> NDArray[np.intp]:
         selection, roles = self._selection, np.array(list(self._roles[file.slide]))
         if (found := file.find(selection.scores)) is None or file.tiles_of(found) != tiles:
-            raise SlideError(
-                f"{file.slide}'s tiles have not been ranked", f"run wsimil embed, then {_command(self._target)}"
-            )
+            raise SlideError(f"{file.slide}'s tiles have not been ranked", f"run wsimil embed, then {self._command}")
         scores = file.read(found, "scores")
         rankings = list(scores[np.isin(roles, (TRAIN, VALIDATION))])
         rankings += [scores[roles == HELD_OUT].mean(0)] if HELD_OUT in roles else []

@@ -94,14 +94,12 @@ def select(
             scores=scores,
             roles={file.slide: bag.roles for bag in cohort.bags for file in bag.files},
         )
-        if (
-            (path := selection_path(cohort.workspace, cohort.target)).exists()
-            and not tuning
-            and Selection.load(path).finetuned
-        ):
+        path = selection_path(cohort.workspace, cohort.target, cohort.apart)
+        if path.exists() and not tuning and Selection.load(path).finetuned:
             log.warning(
                 "This selection is not finetuned, as the last was; --finetune with its settings brings that back"
             )
+        cohort.freeze()
         record.save(path, cohort.workspace.scratch)
     whole = sum(sum(file.require(basis).count for file in bag.files) <= spec.tiles for bag in cohort.bags)
     rest = "" if cohort.bag == "structure" else f"; {whole} of {len(cohort.bags)} bags have no more"

@@ -48,10 +48,8 @@ def _cohort_and_features(request: Request, selects: bool) -> tuple[Cohort, list[
         cohort = form_cohort(roster, features, request.cohort_options)
         return cohort, [features] * cohort.folds, None
     if request.cohort_options.get("resplit"):
-        raise UsageError(
-            "the scorers belong to the frozen split", "give --resplit, and any --apart, to wsimil select, and then fit"
-        )
-    selection = Selection.latest(roster.workspace, roster.labels.target)
+        raise UsageError("the scorers belong to the frozen split", "give --resplit to wsimil select, and then fit")
+    selection = Selection.latest(roster.workspace, roster.labels.target, request.cohort_options.get("apart"))
     if name == FINETUNED and not selection.finetuned:
         raise UsageError("the latest selection has no extractors of its own", "run wsimil select --finetune")
     chosen = selection.basis if name == FINETUNED else choose_features(roster.files.values(), name, selected=True)
