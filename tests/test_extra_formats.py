@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import stored
+from builders import run, stored
 from formats import section
 from scanner_files import reduced, write_czi, write_ventana, write_vsi, write_zarr
 
@@ -151,6 +151,13 @@ def test_without_the_extra_the_error_names_it(image, kind, monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SlideError, match=r"wsimil\[formats\]"):
         Slide(WRITERS[kind](image))
+
+
+def test_a_refused_slide_prints_nothing_but_its_error(image):
+    write_czi("slides/a.czi", [image], "raw", planes=2)
+    errors = run("tile", "slides").stderr
+    assert "stack of 2 focal planes" in errors
+    assert "leaked" not in errors
 
 
 def test_other_slides_do_not_import_the_extra():

@@ -113,6 +113,17 @@ def test_the_pixels_tell_a_padded_square_level_from_a_resized_one(image, is_padd
     assert slide.corrections == (("scales",) if is_padded else ())
 
 
+def test_dicom_levels_that_padding_gave_one_size_are_read(wide):
+    paths = [write_dicom(f"scan/{d}.dcm", wide, 1, d, padded=True) for d in (32, 16, 4, 1)]
+    assert Slide(paths[0]).downsamples == (1, 4, 16)
+
+
+def write_two_planes(image):
+    path = write_dicom("scan/a.dcm", image, 1)
+    Path("scan/b.dcm").write_bytes(path.read_bytes().replace(b"1.2.1.1", b"1.2.1.9"))
+    return path
+
+
 def test_a_photograph_that_is_marked_as_a_level_is_passed_over(wide):
     pages = [(wide, level_tags(1)), (np.zeros((200, 600, 3), np.uint8), level_tags(4, stated=False))]
     assert Slide(write_pages("a.tif", pages)).sizes == ((2300, 1400),)
@@ -190,6 +201,16 @@ def test_each_level_has_its_own_colour_space_even_with_no_glass_in_sight(image):
     assert difference(path, 1, reduced(tissue, 2)) < 4
 
 
+@pytest.mark.parametrize(("scanned", "filler"), [(rgb_jpeg, ycbcr_jpeg), (ycbcr_jpeg, rgb_jpeg)])
+def test_blank_tiles_in_another_colour_space_do_not_outvote_the_tissue(image, scanned, filler):
+    tissue = image[256:768, 256:768]
+    framed = np.pad(tissue, ((256, 256), (256, 256), (0, 0)), constant_values=255)
+    path = write_pages(
+        "a.svs", [(framed, APERIO)], lambda tile: filler(tile) if tile.min() == 255 else scanned(tile), photometric=2
+    )
+    assert np.abs(Slide(path).read(0, 256, 256, 512, 512).astype(int) - tissue).mean() < 4
+
+
 def test_rgb_pixels_under_a_ycbcr_tag_are_refused(image):
     path = write_pages("a.svs", [(image, APERIO), (reduced(image, 4), APERIO)], rgb_jpeg, photometric=6)
     with pytest.raises(SlideError, match="RGB pixels that are tagged as YCbCr"):
@@ -259,6 +280,7 @@ def test_an_aperio_focal_stack_gives_the_plane_in_focus(image, downsamples):
     [
         (lambda image: write_aperio_stack(image, (-1, 1), (1, 4)), "stack of 2 focal planes"),
         (lambda image: write_dicom("a.dcm", image, 1, planes=3), "stack of 3 focal planes"),
+        (write_two_planes, "two images of one level"),
         (lambda image: write_leica("a.scn", image, (256, 0), ["fluorescence"]), "no brightfield scan"),
         (lambda image: write_leica("a.scn", image, (256, 0), ["brightfield"] * 2), "scans differ in magnification"),
         (lambda image: write_pages("a.svs", [(image, APERIO)], compression=50002), "is complete, but"),

@@ -8,11 +8,13 @@ from wsimil.errors import SlideError
 from wsimil.slides.slide import Pixels, Slide
 
 _BLOCK_PX = 4  # of the overview; one block is compared at each place
-_MARGIN_BLOCKS = 7  # stitched levels may be this far apart, less the block and halved, and still be sound
+_MARGIN_BLOCKS = 7  # the side of the solid tissue around each place, so that a level may be 3 blocks off
 _TISSUE_DEPTH = 25  # how much darker than glass solid tissue is, of 255
 _DIRECTIONS = 12
 _MOST_MISSING = 2
 _SEARCH_GRID = 6
+_MOST_READ_PX = 512
+_UNSCANNED = 254
 
 
 def check_alignment(slide: Slide, level: int, overview: Pixels) -> None:
@@ -21,25 +23,25 @@ def check_alignment(slide: Slide, level: int, overview: Pixels) -> None:
     A wrong scale or offset shows first at the tissue's extremes, so those are the places that are read.
     """
     shape = np.array(overview.shape[1::-1]) // _BLOCK_PX
-    if level == 0 or shape.min() < _MARGIN_BLOCKS:
+    block_px = _BLOCK_PX * np.divide(slide.sizes[0], overview.shape[1::-1])
+    if level == 0 or shape.min() < _MARGIN_BLOCKS or block_px[0] > _MOST_READ_PX:
         return
     whole_blocks = overview[: shape[1] * _BLOCK_PX, : shape[0] * _BLOCK_PX]
     blocks = cv2.resize(whole_blocks, shape.tolist(), interpolation=cv2.INTER_AREA).min(axis=2)
-    scanned = blocks[blocks < 255]
+    scanned = blocks[blocks < _UNSCANNED]
     if not scanned.size:
         return
     glass = np.percentile(scanned, 95)
     solid = ((blocks < glass - _TISSUE_DEPTH) & (blocks > 10)).view(np.uint8)
     inner = cv2.erode(solid, np.ones((_MARGIN_BLOCKS, _MARGIN_BLOCKS), np.uint8), borderValue=0)
-    block_px = _BLOCK_PX * np.divide(slide.sizes[0], overview.shape[1::-1])
 
     def brightness(place: NDArray[np.intp]) -> float:
-        side = min(round(block_px[0]), 128)
+        side = round(block_px[0])
         x, y = np.rint((place + 0.5) * block_px - side / 2).astype(int).tolist()
         return float(slide.sample(0, x, y, side, side).mean(axis=(0, 1)).min())
 
     found = [brightness(place) for place in _extremes(inner)]
-    missing = [value for value in found if glass - _TISSUE_DEPTH / 3 < value < 255]  # 255 is unscanned
+    missing = [value for value in found if glass - _TISSUE_DEPTH / 3 < value < _UNSCANNED]
     if len(missing) <= _MOST_MISSING:
         return
     # A level 0 with no tissue at all gives nothing to line up with.

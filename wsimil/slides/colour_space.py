@@ -4,7 +4,6 @@ Converters copy YCbCr tiles under an RGB tag, in some levels or in all. Often no
 pixels do: glass comes out as salmon (243, 128, 128), and tissue varies in its first component alone.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -17,6 +16,7 @@ from wsimil.slides.handle import Rgba, Size
 _WINDOW_PX = 64
 _GRID = 8
 _VOTES = 9
+_BLANK_SPREAD = 4
 _CELLS = (np.array(list(np.ndindex(_GRID, _GRID))) + 0.5) / _GRID
 _OUTWARDS = _CELLS[np.argsort(np.hypot(*(_CELLS - 0.5).T), kind="stable")]
 # By turns from the corners, where there is glass, and from the middle, where a sparse slide has pixels.
@@ -41,45 +41,60 @@ def ycbcr_to_rgb(pixels: Rgba) -> Rgba:
 def decoded_as(read: Callable[[int, int, int, int], Rgba | None], size: Size) -> Decoded | None:
     """What a level of that size holds, if its pixels tell. `read` gives None for a damaged window.
 
-    On a sound slide, one window of glass settles it.
+    On a sound slide, one window of glass settles it. Otherwise tissue outvotes blank windows, because a converter may
+    fill what was not scanned with tiles in another colour space.
     """
-    votes: Counter[Decoded | None] = Counter()
+    blank: list[Decoded | None] = []
+    tissue: list[Decoded | None] = []
     for place in _PLACES:
+        if len(blank) + len(tissue) == _VOTES or tissue.count(Decoded.RGB) == 3:
+            break
         x, y = (int(start) // _WINDOW_PX * _WINDOW_PX for start in place * size)  # within one stored tile
         window = read(x, y, _WINDOW_PX, _WINDOW_PX)
         if window is None:
-            votes[None] += 1
+            blank.append(None)
+            continue
+        pixels = window[window[..., 3] == 255][:, :3].astype(np.float32)
+        if len(pixels) < _WINDOW_PX:
+            continue
+        if pixels.min() == 255 or pixels.max() == 0:
+            blank.append(Decoded.RGB)
+        elif _has_white_or_black(pixels):
+            return Decoded.RGB
+        elif pixels.std(axis=0).max() < _BLANK_SPREAD:
+            blank.append(_blank_vote(pixels))
         else:
-            pixels = window[window[..., 3] == 255][:, :3].astype(np.float32)
-            if len(pixels) < _WINDOW_PX:
-                continue
-            if _cannot_be_misread(pixels):
-                return Decoded.RGB
-            votes[_vote(pixels)] += 1
-        if votes.total() == _VOTES or votes[Decoded.RGB] == 3:
-            break
-    del votes[None]
-    return votes.most_common(1)[0][0] if votes else None
+            tissue.append(_tissue_vote(pixels))
+    return _majority(tissue) or _majority(blank)
 
 
-def _cannot_be_misread(pixels: NDArray[np.float32]) -> bool:
-    """Whether it has pixels that are white or black. As chroma, those would be colours that no stain has."""
+def _majority(votes: list[Decoded | None]) -> Decoded | None:
+    """A tie goes to RGB."""
+    return max(Decoded, key=votes.count) if any(votes) else None
+
+
+def _has_white_or_black(pixels: NDArray[np.float32]) -> bool:
+    """As chroma, those would be colours that no stain has."""
     _, second, third = pixels.T
     return bool(np.mean((np.minimum(second, third) > 205) | (np.maximum(second, third) < 40)) > 0.05)
 
 
-def _vote(pixels: NDArray[np.float32]) -> Decoded | None:
-    first, second, third = pixels[pixels[:, 0] >= np.percentile(pixels[:, 0], 90)].mean(axis=0)
-    spread = pixels.std(axis=0)
-    if min(first, third) > 252 and 100 < second < 150 and spread[1] < 4:
+def _blank_vote(pixels: NDArray[np.float32]) -> Decoded | None:
+    first, second, third = pixels.mean(axis=0)
+    if min(first, third) > 252 and 100 < second < 150:
         return Decoded.CONVERTED_TWICE
-    if spread.max() < 4:
-        is_salmon = first > 170 and max(abs(second - 128), abs(third - 128)) < 14
-        return Decoded.YCBCR if is_salmon else None
-    # A stain darkens red, green and blue together. Chroma varies little, and one component of it against the luma.
-    covariance = np.cov(pixels.T)[0, 1:]
-    correlation = covariance / np.maximum(spread[0] * spread[1:], 1e-3)
+    is_salmon = first > 170 and max(abs(second - 128), abs(third - 128)) < 14
+    return Decoded.YCBCR if is_salmon else None
+
+
+def _tissue_vote(pixels: NDArray[np.float32]) -> Decoded | None:
+    """A stain darkens red, green and blue together. Chroma varies little, and one component of it against the luma."""
+    spread = pixels.std(axis=0)
+    correlation = np.cov(pixels.T)[0, 1:] / np.maximum(spread[0] * spread[1:], 1e-3)
     is_near_neutral = np.abs(pixels[:, 1:].mean(axis=0) - 128).max() < 60
     if is_near_neutral and spread[1:].max() < 0.6 * spread[0] and correlation.min() < 0.3:
         return Decoded.YCBCR
+    # A second conversion leaves green nearly even, and swings red and blue.
+    if pixels[:, 0].max() == 255 and spread[1] < 0.35 * min(spread[0], spread[2]):
+        return Decoded.CONVERTED_TWICE
     return Decoded.RGB if correlation.min() > 0.5 and spread[1] > 0.7 * spread[0] else None

@@ -39,14 +39,25 @@ def series_files(path: Path) -> list[Path]:
     return [other for other in sorted(path.parent.iterdir()) if series_of(other) == series] if series else []
 
 
-def level_spacings(path: Path) -> list[tuple[tuple[int, int], float]]:
+def level_spacings(path: Path) -> dict[Path, tuple[tuple[int, int], float]]:
     """The size and the pixel spacing of each file of the series that states both."""
-    spacings = []
-    for values in map(_geometry, series_files(path)):
+    spacings = {}
+    for file in series_files(path):
+        values = _geometry(file)
         with suppress(KeyError, ValueError):
             size = int.from_bytes(values[_COLUMNS], "little"), int.from_bytes(values[_ROWS], "little")
-            spacings.append((size, float(values[_SPACING].split(b"\\")[0])))
+            spacings[file] = size, float(values[_SPACING].split(b"\\")[0])
     return spacings
+
+
+def padded_repeats(path: Path) -> list[Path]:
+    """The levels of the series that padding has given the size of a finer one."""
+    spacings = level_spacings(path)
+    return [
+        file
+        for file, (size, spacing) in spacings.items()
+        if any(size == other and spacing > 1.1 * finer for other, finer in spacings.values())
+    ]
 
 
 def focal_planes(path: Path) -> int:

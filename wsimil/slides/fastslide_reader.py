@@ -3,8 +3,9 @@
 import math
 import re
 import struct
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
 from wsimil.slides.channels import RGB_FIX, separate_channels
-from wsimil.slides.handle import Level, Pyramid, Rgba, mpp_properties
+from wsimil.slides.handle import Level, Pyramid, Rgba, Size, mpp_properties
 from wsimil.slides.parts import is_vsi, vsi_folder
 from wsimil.slides.refusals import EXPORT_FIX
 from wsimil.slides.scenes import joined
@@ -29,82 +30,117 @@ _GREY_RUN = np.ones((8, 64), np.uint8)
 _DEPTH_SAMPLE_PX = 2048
 
 
+class _Scene(NamedTuple):
+    """One of a file's images."""
+
+    number: int
+    name: str
+    mpp: tuple[float, float]
+    planes: int
+    sizes: tuple[Size, ...]
+    downsamples: tuple[float, ...]
+
+    @classmethod
+    def of(cls, image: Any) -> "_Scene":
+        planes = image.z_count * image.t_count
+        return cls(image.index, image.name, image.mpp, planes, image.level_dimensions, image.level_downsamples)
+
+
+class _File:
+    """The only holder of fastslide's objects. If one is alive at exit, as in a traceback, it prints a page of leaks."""
+
+    def __init__(self, path: Path, kind: str) -> None:
+        try:
+            import fastslide
+        except ImportError:
+            raise SlideError(f"{path.name} is {kind}, which needs the reader fastslide", EXTRA_FIX) from None
+        self.path = path
+        try:
+            self._held = [fastslide.FastSlide.from_file_path(path, cache=_CACHE_BYTES)]
+        except _FAILURES as error:
+            is_unsupported = re.search("support|implement", str(error), re.IGNORECASE)
+            fix = EXPORT_FIX if is_unsupported else "check that the file is whole"
+            raise SlideError(f"fastslide cannot open {path.name} ({_reason(error)})", fix) from None
+        weakref.finalize(self, self._held.clear)
+        self.properties = self._held[0].properties
+        self.scenes = [_Scene.of(image) for image in self._held[0].images]
+        self.main = self.scenes[self._held[0].images.primary_index]
+
+    def read(self, scene: int, level: int, x: int, y: int, width: int, height: int) -> NDArray:
+        """[height, width, channels], in the file's own type. The corner is in the level's own pixels."""
+        region = self._held[0].images[scene].read_region((int(x), int(y)), level, (int(width), int(height)))
+        return np.atleast_3d(region.to_interleaved().numpy()).copy()
+
+    def is_colour(self, scene: int, level: int) -> bool:
+        return self._held[0].images[scene].read_region((0, 0), level, (1, 1)).format.name in ("RGB", "RGBA")
+
+    def forget(self) -> None:
+        self._held[0].clear_cache()
+
+
 def open_fastslide(path: Path, kind: str) -> Pyramid:
     """Every scene of the file, which is described to the user as `kind`."""
-    try:
-        import fastslide
-    except ImportError:
-        raise SlideError(f"{path.name} is {kind}, which needs the reader fastslide", EXTRA_FIX) from None
     if is_vsi(path):
         _check_vsi_stacks(path)
-    try:
-        file = fastslide.FastSlide.from_file_path(path, cache=_CACHE_BYTES)
-    except _FAILURES as error:
-        reason = _reason(error)
-        fix = (
-            EXPORT_FIX if re.search("support|implement", str(error), re.IGNORECASE) else "check that the file is whole"
-        )
-        raise SlideError(f"fastslide cannot open {path.name} ({reason})", fix) from None
-    if file.properties.get("olympus_vsi.skipped_stacks"):  # what is left may be just the overview
+    file = _File(path, kind)
+    if file.properties.get("olympus_vsi.skipped_stacks"):
         raise SlideError(
             f"a scan in {vsi_folder(path).name} is damaged, or of a kind that fastslide does not read",
             f"copy that folder again, or {EXPORT_FIX}",
         )
-    # A VSI's overview and label are images too, at other resolutions.
-    main = file.images.primary
-    if _PREVIEW.match(main.name):
+    if _PREVIEW.match(file.main.name):
         raise SlideError(f"{path.name} holds only an overview, and no scan", "check that all its files were copied")
-    scenes = [image for image in file.images if image.index == main.index or _is_scene(image, main)]
-    return joined([_pyramid(path, file, scene) for scene in scenes])
+    return joined([_pyramid(file, scene) for scene in file.scenes if _is_scan(scene, file.main)])
 
 
-def _is_scene(image: Any, main: Any) -> bool:
-    return not _PREVIEW.match(image.name) and math.isclose(image.mpp[0], main.mpp[0], rel_tol=0.01)
+def _is_scan(scene: _Scene, main: _Scene) -> bool:
+    """A VSI's overview and label are images too, at other resolutions."""
+    return not _PREVIEW.match(scene.name) and math.isclose(scene.mpp[0], main.mpp[0], rel_tol=0.01)
 
 
-def _pyramid(path: Path, file: Any, image: Any) -> Pyramid:
-    if image.z_count * image.t_count > 1:
-        raise focal_stack(path, image.z_count * image.t_count)
-    smallest = _FastslideLevel(path, file, image, image.level_count - 1, 0)
+def _pyramid(file: _File, scene: _Scene) -> Pyramid:
+    path = file.path
+    if scene.planes > 1:
+        raise focal_stack(path, scene.planes)
+    smallest = _FastslideLevel(file, scene, len(scene.sizes) - 1, 0)
     corner = smallest.decode(0, 0, 1, 1)
-    if corner.format.name not in ("RGB", "RGBA") and image.num_channels > 1:
-        raise separate_channels(path, image.num_channels)
-    if corner.dtype != "uint8" and (corner.dtype != "uint16" or image.num_channels == 1):
+    channels = corner.shape[2]
+    if channels > 1 and not file.is_colour(scene.number, len(scene.sizes) - 1):
+        raise separate_channels(path, channels)
+    if corner.dtype != np.uint8 and (corner.dtype != np.uint16 or channels == 1):
         raise SlideError(f"{path.name} holds channels of measurements ({corner.dtype}), and not colours", RGB_FIX)
-    shift = 0 if corner.dtype == "uint8" else _significant_bits(smallest) - 8
-    levels = [_FastslideLevel(path, file, image, number, shift) for number in range(image.level_count)]
-    properties = {"openslide.vendor": file.format.lower(), "tiff.Model": file.properties.get("scanner_model", "")}
-    properties |= mpp_properties(*(mpp or None for mpp in image.mpp))
-    return Pyramid(levels, properties, image.level_downsamples)
+    shift = 0 if corner.dtype == np.uint8 else _significant_bits(smallest) - 8
+    levels = [_FastslideLevel(file, scene, number, shift) for number in range(len(scene.sizes))]
+    properties = {"openslide.vendor": path.suffix[1:].lower(), "tiff.Model": file.properties.get("scanner_model", "")}
+    properties |= mpp_properties(*(mpp or None for mpp in scene.mpp))
+    return Pyramid(levels, properties, scene.downsamples)
 
 
 def _significant_bits(level: "_FastslideLevel") -> int:
     """Of 16, which fastslide does not report. Glass is nearly as bright as a camera's bits allow."""
     width, height = (min(length, _DEPTH_SAMPLE_PX) for length in level.size)
-    pixels = level.decode((level.size[0] - width) // 2, (level.size[1] - height) // 2, width, height).numpy()
+    pixels = level.decode((level.size[0] - width) // 2, (level.size[1] - height) // 2, width, height)
     scanned = pixels[pixels < 2**16 - 1]
     brightest = np.percentile(scanned, 99.9) if scanned.size else 2**16 - 1
     return next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
 
 
 class _FastslideLevel(Level):
-    def __init__(self, path: Path, file: Any, image: Any, number: int, shift: int) -> None:
-        self._path = path
-        self._file = file  # an image does not keep its file open
-        self._image = image
+    def __init__(self, file: _File, scene: _Scene, number: int, shift: int) -> None:
+        self._file = file
+        self._scene = scene.number
         self._number = number
         self._shift = shift
-        self.size = tuple(image.level_dimensions[number])
+        self.size = scene.sizes[number]
 
-    def decode(self, x: int, y: int, width: int, height: int) -> Any:
+    def decode(self, x: int, y: int, width: int, height: int) -> NDArray:
         try:
-            return self._image.read_region((int(x), int(y)), self._number, (int(width), int(height))).to_interleaved()
+            return self._file.read(self._scene, self._number, x, y, width, height)
         except _FAILURES as error:
             raise self._damaged(x, y, _reason(error)) from None
 
     def fill(self, out: Rgba, x: int, y: int) -> None:
-        region = self.decode(x, y, out.shape[1], out.shape[0])
-        pixels = np.atleast_3d(region.numpy())[..., :3]
+        pixels = self.decode(x, y, out.shape[1], out.shape[0])[..., :3]
         if pixels.dtype != np.uint8:
             pixels = np.minimum(pixels >> self._shift, 255).astype(np.uint8)
         if _has_grey_fill(pixels):
@@ -114,11 +150,11 @@ class _FastslideLevel(Level):
         into[..., 3] = 255
 
     def forget(self) -> None:
-        self._file.clear_cache()
+        self._file.forget()
 
     def _damaged(self, x: int, y: int, reason: str) -> SlideError:
         place = f"x={x}, y={y} of a level {self.size[0]} wide"
-        return SlideError(f"{self._path.name} has a damaged tile near {place} ({reason})", _DAMAGE_FIX)
+        return SlideError(f"{self._file.path.name} has a damaged tile near {place} ({reason})", _DAMAGE_FIX)
 
 
 def _has_grey_fill(pixels: NDArray[np.uint8]) -> bool:

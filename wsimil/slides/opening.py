@@ -50,7 +50,7 @@ def open_handle(path: Path) -> Handle:
 def stated_downsamples(path: Path) -> dict[Size, float]:
     """What the resolutions that the file records for its levels make of each, by the level's stored size."""
     path = anchor(path)
-    spacings = tiff.level_spacings(path) if tiff.is_tiff(path) else dicom.level_spacings(path)
+    spacings = tiff.level_spacings(path) if tiff.is_tiff(path) else list(dicom.level_spacings(path).values())
     _, finest = max(spacings, key=lambda level: level[0], default=((0, 0), 0.0))
     claims = Counter(size for size, _ in set(spacings))
     return {size: spacing / finest for size, spacing in spacings if finest > 0 and claims[size] == 1}
@@ -69,6 +69,8 @@ def _open_file(path: Path) -> Handle:
         return _open_generic(path)
     if vendor == "aperio":
         return tiff.open_aperio_stack(path) or openslide.OpenSlide(path)
+    if vendor == "dicom":
+        return _open_dicom(path)
     if vendor == "zeiss":
         return _open_czi(path)
     if vendor == "ventana":
@@ -88,6 +90,16 @@ def _open_generic(path: Path) -> Handle:
         if handle := tiff.open_tiff(path, if_richer=False):
             return handle
         raise
+
+
+def _open_dicom(path: Path) -> Handle:
+    try:
+        return openslide.OpenSlide(path)
+    except openslide.OpenSlideError:  # it refuses a series with two levels of one size
+        repeats = dicom.padded_repeats(path)
+        if not repeats:
+            raise
+        return _open_through_links({file.name: file for file in dicom.series_files(path) if file not in repeats})
 
 
 def _open_czi(path: Path) -> Handle:
@@ -116,11 +128,16 @@ def _open_mrxs(path: Path) -> openslide.OpenSlide:
         ) from None
     if path.suffix == ".mrxs":
         return openslide.OpenSlide(path)
-    links = Path(tempfile.mkdtemp(prefix="wsimil-"))  # OpenSlide knows the extension in lower case only
-    (links / "slide.mrxs").symlink_to(path.absolute())
-    (links / "slide").symlink_to(folder.absolute())
+    return _open_through_links({"slide.mrxs": path, "slide": folder})  # OpenSlide knows the lower-case extension only
+
+
+def _open_through_links(targets: dict[str, Path]) -> openslide.OpenSlide:
+    """Open the first of `targets` in a temporary folder that has just these, under these names."""
+    links = Path(tempfile.mkdtemp(prefix="wsimil-"))
+    for name, target in targets.items():
+        (links / name).symlink_to(target.absolute())
     try:
-        handle = openslide.OpenSlide(links / "slide.mrxs")
+        handle = openslide.OpenSlide(links / next(iter(targets)))
     except openslide.OpenSlideError:
         shutil.rmtree(links)
         raise

@@ -23,6 +23,11 @@ def explain(path: Path, error: openslide.OpenSlideError) -> SlideError:
     planes = max(map(focal_planes, series_files(path)), default=1)
     if planes > 1:
         return focal_stack(path, planes)
+    if "contains unexpected image" in reason:
+        return SlideError(
+            f"the series of {name} has two images of one level, such as two focal planes ({reason})",
+            "move all but one of them out of the folder",
+        )
     if is_tiff(path) and is_whole(path):
         return _unsupported(path, reason)
     if "support" in reason.lower() and not isinstance(error, openslide.OpenSlideUnsupportedFormatError):
