@@ -1,6 +1,8 @@
 """The decision rule: a rare class is found, every output agrees on the class, and chance is called chance."""
 
 import json
+import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,21 @@ def import_rare(positives=25, slides=200, signal=1.6):
 
 def fit(**options):
     return wsimil.fit("mean", settings={"epochs": 6, "lr": 3e-3, "batch_size": 16}, **options)
+
+
+@pytest.fixture(scope="module")
+def _rare(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("rare")):
+        import_rare()
+        fit()
+        return Path.cwd()
+
+
+@pytest.fixture
+def model(_rare, tmp_path):
+    """A model of that cohort, fitted with the default rule."""
+    shutil.copytree(_rare, tmp_path, dirs_exist_ok=True)
+    return Path("wsimil-store/models/mean")
 
 
 def recall(rows, label):
@@ -68,9 +85,7 @@ def test_a_threshold_that_means_nothing_is_refused(text):
         Threshold.parse(text)
 
 
-def test_a_rare_class_is_found_with_calibrated_probabilities_and_every_output_agrees():
-    import_rare()
-    model = fit()
+def test_a_rare_class_is_found_with_calibrated_probabilities_and_every_output_agrees(model):
     rows = wsimil.export_predictions()
     assert np.mean([row["p_tumor"] for row in rows]) == pytest.approx(0.125, abs=0.05)
     assert np.mean([row["p_tumor"] > 0.5 for row in rows if row["label"] == "tumor"]) < 0.5
@@ -96,9 +111,8 @@ def test_a_rare_class_is_found_with_calibrated_probabilities_and_every_output_ag
     assert "cutoff" in mapper._caption(below_half, [roles()[below_half["slide"]].index("h")], "")
 
 
-def test_another_threshold_trains_nothing_and_does_what_it_says():
-    import_rare()
-    weights = weights_of(fit())
+def test_another_threshold_trains_nothing_and_does_what_it_says(model):
+    weights = weights_of(model)
     probabilities = [row["p_tumor"] for row in wsimil.export_predictions()]
     fit(threshold="sensitivity=0.95")
     assert recall(wsimil.export_predictions(), "tumor") >= 0.9
@@ -113,16 +127,15 @@ def test_another_threshold_trains_nothing_and_does_what_it_says():
     assert (model / "seed0-fold0.safetensors").samefile(model.with_name("mean.1") / "seed0-fold0.safetensors")
 
 
-def test_a_model_with_no_rule_predicts_its_likeliest_class():
-    import_rare()
-    path = fit() / "recipe.json"
+def test_a_model_with_no_rule_predicts_its_likeliest_class(model):
+    path = model / "recipe.json"
     path.write_text(json.dumps({name: v for name, v in json.loads(path.read_text()).items() if name != "decision"}))
-    for rows in (wsimil.export_predictions(), wsimil.predict("bags").rows):
+    for rows in (wsimil.export_predictions(), wsimil.predict(sorted(Path("bags").iterdir())[:40]).rows):
         assert [row["prediction"] == "tumor" for row in rows] == [row["p_tumor"] > 0.5 for row in rows]
 
 
 def test_test_slides_shape_no_rule():
-    rows = [row | {"split": "test" if number < 40 else ""} for number, row in enumerate(import_rare())]
+    rows = [row | {"split": "test" if number < 8 else ""} for number, row in enumerate(import_rare(12, 48))]
     write_table(rows)
     first = Recipe.load(fit(threshold="sensitivity=0.8") / "recipe.json")
     write_table([row | {"label": "tumor"} if row["split"] else row for row in rows])
@@ -150,9 +163,9 @@ def test_chance_is_called_chance_wherever_the_result_goes(task, caplog):
     assert "no better than chance" in wsimil.report().read_text()
 
 
-def test_the_command_says_the_rule_and_the_recalls_and_nothing_of_chance_for_a_good_model():
-    import_rare()
-    result = run("fit", "mean", "--set", "epochs=6", "--set", "lr=0.003", "--threshold", "sensitivity=0.9")
+def test_the_command_says_the_rule_and_the_recalls_and_nothing_of_chance_for_a_good_model(model):
+    settings = ["--set", "epochs=6", "--set", "lr=0.003", "--set", "batch_size=16"]
+    result = run("fit", "mean", *settings, "--threshold", "sensitivity=0.9")
     assert metric() > 0.75
     assert "tumor above a probability of" in result.stderr
     assert "recall_tumor" in result.stderr

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+import h5py
 import numpy as np
 from builders import write_table
 from hypothesis import HealthCheck, Phase, settings
@@ -71,7 +72,9 @@ class Project(RuleBasedStateMachine):
         shutil.rmtree(self.scratch)
 
     def write_bag(self, slide):
-        np.save(f"bags/{slide}.npy", self.random.normal(size=(5, 8)).astype(np.float32))
+        with h5py.File(f"bags/{slide}.h5", "w") as file:
+            file["features"] = self.random.normal(size=(5, 8)).astype(np.float32)
+            file["coords"] = [[256 * column, 0] for column in range(5)]
 
     @rule()
     def add_slide(self):
@@ -107,7 +110,7 @@ class Project(RuleBasedStateMachine):
         if copy_of is None:
             self.write_bag(slide)
         else:
-            np.save(f"bags/{slide}.npy", np.load(f"bags/{self.rows[copy_of]['slide']}.npy"))
+            Path(f"bags/{slide}.h5").write_bytes(Path(f"bags/{self.rows[copy_of]['slide']}.h5").read_bytes())
 
     @rule()
     def import_features(self):
