@@ -6,7 +6,19 @@ from wsimil.store.rows import Row
 from wsimil.store.slide_file import ReplacedSlide
 from wsimil.store.workspace import PathLike, Workspace
 
-_COLUMNS = ("slide", "tiles", "mpp", "encoder", "dim", "features", "status", "problem", "structures")
+_COLUMNS = (
+    "slide",
+    "tiles",
+    "mpp",
+    "encoder",
+    "dim",
+    "features",
+    "status",
+    "problem",
+    "structures",
+    "ink",
+    "out_of_focus",
+)
 
 
 def ls(*, store: PathLike | None = None, verify: bool = False) -> list[Row]:
@@ -32,6 +44,8 @@ def _row(workspace: Workspace, slide: str, verify: bool) -> Row:
         return {"status": "failed", "problem": "its damaged results were set aside; run wsimil tile or import again"}
     tiles, features = file.latest("tiles"), file.latest("embeddings")
     row = {"tiles": tiles and tiles.count, "mpp": file.source and file.source.mpp, "status": "tiled"}
+    if own_tiles := file.latest("tiles", imported=False):
+        row |= {name: own_tiles.details.get(name) for name in ("ink", "out_of_focus")}
     if (regions := file.latest("regions")) and regions.method.of_structures:
         row["structures"] = regions.count
         if not tiles or tiles.method.root != regions.method:

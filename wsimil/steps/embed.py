@@ -1,6 +1,7 @@
 """`embed`: one feature vector for each tile. The encoder is loaded only once some slide needs it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -70,13 +71,15 @@ def embed(
     if rows_of:
         paths = filter(rows_of.covers, paths)
     tally = Tally("embed", None)
+    counts: Counter[str] = Counter()
 
     def order_for(method: Method) -> Order:
         same_encoder = earlier is not None and earlier.encoder.settings == method.settings
         count = (earlier.views if earlier and same_encoder else 0) if views is None else views
         settings = kind(encoder=method, input_px=choice.input_px, views=count)
         tally.on_done = settings.remembering(workspace, on_done)
-        return Order(method, rows_of=rows_of, views=count, force=force, bare=not choice.options and not selected)
+        bare = choice.options is None and not selected
+        return Order(method, rows_of=rows_of, views=count, force=force, bare=bare, tile_counts=counts)
 
     method = choice.method
     left = _unsettled(paths, order_for(method), tally) if method else paths
@@ -97,6 +100,8 @@ def embed(
         with workspace.in_use():
             choice.keep(model, method)
             Embedder(order_for(method), runner, tally, workers).run(list(left) if isinstance(given, list) else left)
+    if counts["reused"]:
+        log.info("%d tiles were embedded, and %d reuse stored features", counts["encoded"], counts["reused"])
     log.info("%d slides are embedded with %s", len(tally.outcome.done), method and method.notes["encoder"])
     return tally.outcome
 

@@ -34,6 +34,7 @@ from wsimil.store.atomic import copy_file
 from wsimil.store.damage import mended_file
 from wsimil.store.keys import DRAWN, Method
 from wsimil.store.pretrained import WEIGHTS, load_pretrained
+from wsimil.store.reuse import spare_features
 from wsimil.store.settings import Location, SegmentSettings
 from wsimil.store.slide_file import Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
@@ -254,4 +255,4 @@ class Segmenter:
         ):
             log.info("%s has other outlines now, and must be tiled and embedded again", file.slide)
         self.workspace.clear_failure(file.slide, "tile")  # it was of other structures, or of none
-        return commit(file, [(regions, structures.arrays())], [regions], source)
+        return commit(file, [(regions, structures.arrays()), *spare_features(file, regions)], [regions], source)

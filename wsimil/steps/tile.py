@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from wsimil.slides.tissue_files import mask_identity, read_tissue
 from wsimil.slides.traits import mean_colour, scanner_of
 from wsimil.specs import TileSpec
 from wsimil.steps.batch import OnDone, Outcome, Paths, Tally
+from wsimil.steps.contact_sheet import update_contact_sheet
 from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.steps.sources import Found, for_each_slide, gather_slides, identify, slides_to_work_on
 from wsimil.steps.spreading.spread import is_spread, spread
@@ -42,8 +44,9 @@ from wsimil.steps.tile_settings import (
 from wsimil.steps.tile_structures import tile_structures
 from wsimil.store.damage import mended_file
 from wsimil.store.keys import MASKED, TISSUE, WHOLE_SLIDE, Method
+from wsimil.store.reuse import spare_features
 from wsimil.store.settings import TileSettings, readable_files
-from wsimil.store.slide_file import Result, SlideFile, Source
+from wsimil.store.slide_file import DamagedFile, Result, SlideFile, Source
 from wsimil.store.workspace import PathLike, Workspace
 from wsimil.store.writer import Arrays, commit
 
@@ -107,12 +110,15 @@ def tile(
         detector = detector_for(slides, workspace)
         settings = tissue_settings(earlier, workspace, grid, masks, slide_mpp, detector)
     if is_spread(shard, ray):
-        return spread(tile, options | {"slides": slides, "detector": detector}, Outcome())
+        outcome = spread(tile, options | {"slides": slides, "detector": detector}, Outcome())
+        update_contact_sheet(workspace)
+        return outcome
     log.info("Tiles are %s", describe(settings, workspace))
     tiler = Tiler(workspace, settings.spec, resolutions, force, settings.regions, supplied, own_masks=masks is None)
     tally = Tally("tile", settings.remembering(workspace, on_done))
     outcome = for_each_slide(tiler, slides, workspace, tally, "Tiling", workers or cores())
-    log.info("%d slides are tiled; check them in %s", len(outcome.done), workspace.thumbnails)
+    if not is_worker() and (sheet := update_contact_sheet(workspace)).exists():
+        log.info("%d slides are tiled; check them in %s and %s", len(outcome.done), sheet, workspace.thumbnails)
     return outcome
 
 
@@ -127,6 +133,16 @@ def with_whole_slide_tile(file: SlideFile) -> SlideFile:
     details = {"side": max(file.source.width, file.source.height)}
     cells = _cells(np.zeros((1, 2), np.int64), np.zeros((1, 2), np.int32))
     return commit(file, [(Result(WHOLE_SLIDE, file.source.fingerprint, file.source.mpp, 1, details), cells)])
+
+
+def _of_other_tiles(file: SlideFile, tiles: Result, coords: NDArray[np.int64]) -> list[Result]:
+    """What derives from stored tiles with the key of `tiles`, if those lie elsewhere, as after a library's upgrade."""
+    if tiles.name not in file.results:
+        return []
+    with suppress(DamagedFile):
+        if np.array_equal(file.read(file.results[tiles.name], "coords"), coords):
+            return []
+    return [result for result in file.results.values() if tiles.name in result.lineage[1:]]
 
 
 def _cells(coords: NDArray[np.int64], grid: NDArray[np.int32]) -> Arrays:
@@ -243,6 +259,8 @@ class Tiler:
         thumbnail = self.workspace.save_thumbnail(file.slide, picture)
         if not len(coords):
             problem = f"{supplied.name} covers no tile" if supplied else f"no tissue was found in {path.name}"
+            if not supplied and not clean.all():
+                raise SlideError(f"every tile of {path.name} has pen ink", f"look at {thumbnail}, or pass --masks")
             raise SlideError(problem, f"look at {thumbnail}, or lower --min-tissue")
         self.workspace.clear_failure(file.slide, "embed")  # it was of other tiles
         tiles = replace(regions.child(tile_method(self.spec, self.regions), side=side, **quality), count=len(coords))
@@ -252,4 +270,6 @@ class Tiler:
             "ring_region": np.zeros(len(rings), np.int32),
             "frames": np.eye(2, 3)[None],
         }
-        return commit(file, [(regions, outlines), (tiles, _cells(coords, grid))], [regions, tiles], source)
+        superseded = _of_other_tiles(file, tiles, coords)
+        added = [(regions, outlines), (tiles, _cells(coords, grid)), *spare_features(file, regions, superseded)]
+        return commit(file, added, [regions, tiles], source, superseded)

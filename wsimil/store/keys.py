@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-Kind = Literal["regions", "tiles", "embeddings", "views", "selected", "scores"]
+Kind = Literal["regions", "tiles", "embeddings", "views", "selected", "scores", "spare"]
 
 
 def digest(*parts: Any) -> str:

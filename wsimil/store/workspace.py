@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from wsimil.errors import SlideError, UsageError, WsimilError
 from wsimil.specs import DEFAULT_STORE
-from wsimil.store.atomic import MAX_NAME_BYTES, fitted_name, write_bytes, write_json
+from wsimil.store.atomic import MAX_NAME_BYTES, fitted_name, write_bytes
 from wsimil.store.locks import exclusive, shared
 from wsimil.store.pictures import free_path, is_unsigned_thumbnail, signed
 from wsimil.store.slide_file import SlideFile
@@ -93,7 +93,7 @@ class Workspace:
     def save_thumbnail(self, slide: str, jpeg: bytes) -> Path:
         with self.lock(self.slide_path(slide).name):
             path = self.thumbnail_path(slide)
-            write_bytes(path, signed(jpeg, path.name), self.scratch)
+            self._write_if_changed(path, signed(jpeg, path.name))
         return path
 
     def target_folder(self, target: str) -> Path:
@@ -120,7 +120,12 @@ class Workspace:
     def record_failure(self, slide: str, step: str, error: WsimilError, source: Path | None = None) -> None:
         record = {"slide": slide, "step": step, "message": str(error), "source": source and str(source.absolute())}
         with self.lock(self.slide_path(slide).name):
-            write_json(self._failure_path(slide, step), record, self.scratch)
+            self._write_if_changed(self._failure_path(slide, step), json.dumps(record, indent=1).encode() + b"\n")
+
+    def _write_if_changed(self, path: Path, content: bytes) -> None:
+        """A slide that fails again in the same way is no reason to draw the contact sheet again."""
+        if not path.is_file() or path.read_bytes() != content:
+            write_bytes(path, content, self.scratch)
 
     def clear_failure(self, slide: str, step: str) -> None:
         if (path := self._failure_path(slide, step)).exists():  # a read-only file system refuses to remove even nothing

@@ -25,10 +25,12 @@ def commit(
     added: Sequence[tuple[Result, Arrays]] = (),
     latest: Sequence[Result] = (),
     source: Source | None = None,
+    superseded: Collection[Result] = (),
 ) -> SlideFile:
     """Add results, make `latest` the latest of their kinds and record `source`, all or nothing.
 
-    Results of other writers since `file` was opened are kept. Those of a replaced slide are dropped.
+    Results of other writers since `file` was opened are kept. Those of a replaced slide are dropped, as are
+    the `superseded`.
     """
     names = [result.name for result in latest]
     if not added and source in (None, file.source) and all(_is_latest(file, result) for result in latest):
@@ -47,6 +49,8 @@ def commit(
                 f"{file.slide} was replaced or segmented again while it was being worked on", "run the step again"
             )
         kept = _survivors(old, source, list(fresh.values()))
+        for result in superseded:
+            kept.pop(result.name, None)
         read = {name for r in fresh.values() for name in r.lineage if name in file.results} | set(names)
         if read - kept.keys() - fresh.keys():
             raise SlideError(f"another command removed results of {file.slide} that were in use", "run the steps again")

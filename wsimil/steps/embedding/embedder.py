@@ -7,9 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from wsimil.machine import cores
 from wsimil.models.encoder import Encoder, load_encoder, recorded_encoder
@@ -17,13 +15,11 @@ from wsimil.models.runner import Runner
 from wsimil.progress import Meter, meter
 from wsimil.steps.batch import Tally
 from wsimil.steps.embedding.order import Order, RowsOf
+from wsimil.steps.embedding.shortfall import Shortfall
 from wsimil.store.keys import Method
 from wsimil.store.pretrained import load_pretrained, pretrained_folder
-from wsimil.store.slide_file import Result
 from wsimil.store.workspace import PathLike, Workspace
-from wsimil.store.writer import Arrays, commit
 from wsimil.training.pixels import Job, encode
-from wsimil.training.views import Views
 
 _UNWRITTEN = 16  # slides that may wait for a slow disk
 
@@ -39,6 +35,7 @@ def named_encoder(
 class Embedder:
     def __init__(self, order: Order, runner: Runner, tally: Tally, workers: int | None = None) -> None:
         self.order, self.runner, self.tally, self.workers = order, runner, tally, workers or cores()
+        self._shortfalls: dict[Job, Shortfall] = {}
 
     @classmethod
     def replaying(cls, method: Method, folder: Path, device: torch.device, tally: Tally, workers: int | None) -> Self:
@@ -66,9 +63,9 @@ class Embedder:
         for path in paths:
             job = None
             with self.tally.attempt(Workspace.holding(path), path.stem):
-                if lack := self.order.settle(path):
-                    views = Views(lack.file, lack.tiles, self.order.views, lack.features) if self.order.views else None
-                    job = Job(lack.file, lack.tiles, lack.rows, views)
+                if shortfall := self.order.settle(path):
+                    job = Job(shortfall.file, shortfall.tiles, shortfall.new_rows, shortfall.views())
+                    self._shortfalls[job] = shortfall
                 else:
                     self.tally.done(path)
             if job:
@@ -76,17 +73,10 @@ class Embedder:
                 yield job
 
     def _write(self, job: Job) -> None:
+        shortfall = self._shortfalls.pop(job)
         with self.tally.attempt(Workspace.holding(job.file.path), job.file.slide):
-            output, methods = job.output().numpy(), self.order.methods(job.tiles)
-            plain, *augmented = (job.tiles.child(each, dim=output.shape[-1], **self._details(job)) for each in methods)
-            added: list[tuple[Result, Arrays]] = []
-            if job.rows is not None:
-                added.append((plain, self._joined(job, job.rows, output, plain.method)))
-            elif job.views is None or job.views.plain:
-                added.append((plain, {"features": output[:, 0] if job.views else output}))
-            if job.views:
-                added.append((augmented[0], {"features": output[:, -self.order.views :], "grid": job.views.grids()}))
-            self.tally.done(commit(job.file, added, [plain, *augmented] if self.order.promote else []).path)
+            self.order.complete(shortfall, job.output().numpy(), self._details(job))
+            self.tally.done(job.file.path)
 
     def _details(self, job: Job) -> dict[str, Any]:
         return {
@@ -95,10 +85,3 @@ class Embedder:
             "batch_size": self.runner.batch_size,
             "reader": job.reader,
         }
-
-    def _joined(self, job: Job, rows: NDArray[np.intp], features: NDArray[np.float16], method: Method) -> Arrays:
-        """The new rows among those that earlier selections needed."""
-        if not self.order.force and (earlier := job.file.find(method)):
-            kept = job.file.arrays(earlier)
-            rows, features = np.r_[kept["rows"], rows], np.concatenate([kept["features"], features])
-        return {"rows": np.sort(rows).astype(np.int64), "features": features[np.argsort(rows)]}

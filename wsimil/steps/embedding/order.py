@@ -1,17 +1,20 @@
 """What each slide should have from an encoder, and what it still lacks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wsimil.errors import SlideError
+from wsimil.steps.embedding.shortfall import Features, Shortfall
 from wsimil.store.keys import Method
 from wsimil.store.slide_file import Result, SlideFile
-from wsimil.store.writer import commit
+from wsimil.store.writer import Arrays, commit
 
 RowsOf = Callable[[SlideFile, Result], NDArray[np.intp]]
 
@@ -25,13 +28,14 @@ def latest_tiles(file: SlideFile) -> Result:
     return tiles
 
 
-class Shortfall(NamedTuple):
-    """A slide lacks its `features`, or its views, or of a selection these `rows`."""
-
-    file: SlideFile
-    tiles: Result
-    features: bool
-    rows: NDArray[np.intp] | None = None
+def _with_stored_rows(file: SlideFile, selected: Result, new: Arrays) -> Arrays:
+    """The `new` rows among those that earlier selections needed."""
+    earlier = file.find(selected.method)
+    if earlier is None:
+        return new
+    stored = file.arrays(earlier)
+    rows, positions = np.unique(np.concatenate([stored["rows"], new["rows"]]), return_index=True)
+    return {"rows": rows, "features": np.concatenate([stored["features"], new["features"]])[positions]}
 
 
 @dataclass(frozen=True)
@@ -49,25 +53,42 @@ class Order:
     promote: bool = True
     force: bool = False
     bare: bool = False
+    tile_counts: Counter[str] = field(default_factory=Counter)  # of those encoded and reused so far
 
     def methods(self, tiles: Result) -> list[Method]:
         features = replace(self.encoder, kind="selected" if self.rows_of else "embeddings", parent=tiles.method)
         return [features, Method("views", 1, {"count": self.views}, features)][: 1 + bool(self.views)]
 
     def settle(self, path: Path) -> Shortfall | None:
-        """What the slide file lacks. If that is nothing, its results are promoted."""
+        """What the slide file needs the encoder for. If that is nothing, its results are completed and promoted."""
         file = SlideFile.open(path)
         tiles = self.tiles_of(file)
         file.source_path()  # a replaced slide is never current
-        found = [None if self.force else file.find(method) for method in self.methods(tiles)]
+        methods = self.methods(tiles)
+        found = [] if self.force else list(filter(None, takewhile(bool, map(file.find, methods))))
+        lacking = methods[len(found) :]
+        rows = np.arange(tiles.count)
         if self.rows_of:
-            rows = np.setdiff1d(self.rows_of(file, tiles), file.read(found[0], "rows") if found[0] else [])
-            if len(rows):
-                return Shortfall(file, tiles, True, rows)
-        elif not all(found):
-            return Shortfall(file, tiles, not found[0])
-        results = [result for result in found if result]
-        unchanged = self.bare and all(file.latest(result.method.kind, imported=False) == result for result in results)
+            stored_rows = file.read(found[0], "rows") if found else np.empty(0, np.intp)
+            rows = np.setdiff1d(self.rows_of(file, tiles), stored_rows)
+            lacking = methods if len(rows) else []
+        if lacking:
+            shortfall = Shortfall.of(file, tiles, lacking, rows, reuse=not self.force)
+            if len(shortfall.new_rows):
+                return shortfall
+            self.complete(shortfall, None, shortfall.matches[0][0].result.details)
+            return None
+        unchanged = self.bare and all(file.latest(result.method.kind, imported=False) == result for result in found)
         if self.promote and not unchanged:
-            commit(file, latest=results)
+            commit(file, latest=found)
         return None
+
+    def complete(self, shortfall: Shortfall, output: Features | None, details: Mapping[str, Any]) -> None:
+        """Store what was lacking, from the encoder's `output` for the new rows and stored features for the others."""
+        added = shortfall.results(output, details)
+        if self.rows_of and not self.force:
+            added = [(result, _with_stored_rows(shortfall.file, result, arrays)) for result, arrays in added]
+        fresh = {result.method.id: result for result, _ in added}
+        results = [fresh.get(method.id) or shortfall.file.require(method) for method in self.methods(shortfall.tiles)]
+        commit(shortfall.file, added, results if self.promote else [])
+        self.tile_counts.update(encoded=len(shortfall.new_rows), reused=shortfall.reused)

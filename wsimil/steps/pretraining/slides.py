@@ -54,7 +54,7 @@ def read_pool(files: Paths | None, store: PathLike | None, labels: PathLike | No
     fingerprints = {slide: file.fingerprints() for slide, file in opened.items()}
     seen = pretraining_slides(fingerprints, origins(opened.values()), labels, workspace)
     try:
-        table = choose_labels(opened, {"labels": labels, "target": target})
+        table = choose_labels(opened, {"labels": labels, "target": target, "test": ["none"], "patient": "slide"})
     except UsageError:
         if target:
             raise

@@ -40,6 +40,10 @@ def unused_results(file: SlideFile, needed: dict[str, Method], originals: Origin
     wanted = [file.latest(kind, imported) for kind in kinds for imported in (True, False)]
     wanted += [result for kind in kinds for result in file.current(kind) if result.method.id in needed]
     wanted.append(file.latest_structures())
+    tiles = file.latest("tiles", imported=False)
+    embedded = {features.lineage[1] for features in file.current("embeddings")}
+    if tiles is None or tiles.name not in embedded or file.latest("regions", imported=False) != file.regions_of(tiles):
+        wanted += file.current("spare")  # the next embed reuses them
     kept = {name for result in filter(None, wanted) for name in result.lineage}
     for result in file.results.values():
         if result.name not in kept and not originals.can_remake(file, result):
