@@ -35,9 +35,8 @@ def _of_segment(slides: Paths | None, options: Options) -> Owned:
 
 
 def _of_predict(slides: Paths | None, options: Options) -> Owned:
-    from wsimil.cohort.labels import read_patients
     from wsimil.cohort.split import person
-    from wsimil.steps.predict import nearby_patients
+    from wsimil.steps.predict import known_patients
     from wsimil.steps.replay import gather_inputs
 
     recipe = Recipe.load(find_model(options["model"], Workspace.at(options["store"])) / "recipe.json")
@@ -45,7 +44,7 @@ def _of_predict(slides: Paths | None, options: Options) -> Owned:
     owned = [(slide_id(path.name), path) for path, _ in gather_inputs(paths, recipe)] if paths else []
     if recipe.bag != "patient":
         return owned
-    patients = read_patients(Path(options["labels"])) if options["labels"] else nearby_patients(recipe)
+    patients = known_patients(recipe, options["labels"])
     return [(person(slide, patients.get(slide, slide)), path) for slide, path in owned]
 
 
