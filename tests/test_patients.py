@@ -96,6 +96,7 @@ def test_ordinary_clinical_columns_raise_no_doubt():
             "stage": f"T{rng.integers(1, 5)}N{rng.integers(3)}",
             "scanned": f"2021-03-{rng.integers(10, 29)}",
             "study_id": "luad_tcga",
+            "batch_id": f"B{rng.integers(10, 30)}",
         }
         | row
         for row in named(str)
@@ -112,6 +113,12 @@ def test_more_names_of_the_patient_column(column):
 def test_a_record_number_for_every_row_says_nothing_about_patients():
     with pytest.raises(LeakError):
         check([row | {"record_id": n} for n, row in enumerate(named(SHARED_IDS["sections"]))])
+
+
+def test_a_case_column_that_repeats_the_slide_ids_hides_no_doubt():
+    with pytest.raises(LeakError):
+        check([row | {"case_id": row["slide"]} for row in named(SHARED_IDS["sections"])])
+    assert check([row | {"case_id": row["slide"]} for row in named(PLAIN_IDS["counted"])]) == []
 
 
 @pytest.mark.parametrize("other", ["pT_code", "p_no", "pN_number", "case"])

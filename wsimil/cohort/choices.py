@@ -93,6 +93,12 @@ def matching_rows(table: Table, condition: str, option: str) -> tuple[int, set[R
     return column, rows
 
 
+def is_met(table: Table, condition: str) -> bool:
+    name, _, value = condition.rpartition("=")
+    cells = {row.cells[column] for column in named_columns(table, name) for row in table.rows}
+    return class_key(value) in map(class_key, cells)
+
+
 def rows_where(table: Table, conditions: Sequence[str]) -> set[Row]:
     """The rows that have, in every column that `conditions` name, one of the values given for that column."""
     by_column: dict[int, set[Row]] = {}

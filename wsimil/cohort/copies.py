@@ -49,7 +49,7 @@ def _signatures(file: SlideFile, cache: dict[str, str]) -> set[str]:
             details = file.tiles_of(result).details
             if "signature" not in details and result.fingerprint not in cache:
                 cache[result.fingerprint] = features.feature_signature(file.read(result, "features"))
-            found.add(details.get("signature", cache.get(result.fingerprint)))
+            found.add(details.get("signature", cache.get(result.fingerprint, "")))
     return found - {""}
 
 
@@ -58,7 +58,9 @@ class Signatures:
 
     def __init__(self, workspace: Workspace, files: Collection[SlideFile]) -> None:
         self._workspace = workspace
-        self._cached = json.loads(self._path.read_bytes()) if self._path.exists() else {}
+        self._cached: dict[str, str] = {}
+        with suppress(OSError, ValueError, TypeError):  # a cache that is absent or damaged is made again
+            self._cached = dict(json.loads(self._path.read_bytes()))
         self._cache = dict(self._cached)
         found = each(lambda file: _signatures(file, self._cache), list(files), min(_READERS, cores()))
         self.by_slide = {file.slide: future.result() for file, future in found}

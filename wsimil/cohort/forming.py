@@ -22,6 +22,7 @@ from wsimil.cohort.patients import patient_notes, refuse_doubtful_patients
 from wsimil.cohort.redrawn import redrawn
 from wsimil.cohort.roster import Roster
 from wsimil.cohort.split import (
+    APART,
     Split,
     check,
     check_class_sizes,
@@ -36,6 +37,7 @@ from wsimil.progress import log
 from wsimil.specs import DEFAULT_FOLDS, NUMERIC, BagKind
 from wsimil.store.keys import DRAWN, Method
 from wsimil.store.slide_file import SlideFile
+from wsimil.store.workspace import Workspace
 
 
 def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort:
@@ -51,18 +53,19 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
         rows = [each for row in rows for each in class_rows(row, labelled[row.slide].labels)]
     path = split_folder(workspace, target, options.get("apart")) / "split.json"
     frozen = Split.load(path)
+    folds = options.get("folds") or _usual_folds(workspace, target, frozen)
     said = target_choices(workspace, target, options)
     values = read_values(roster.labels, said.task, said.event) if said.task in NUMERIC else {}
     if values and labelled:
         raise UsageError(f"--task {said.task} is for slides and patients", "pass --bag slide and a table of slides")
     if values:
-        rows = stratified(rows, values, target, options.get("folds") or (frozen.folds if frozen else DEFAULT_FOLDS))
+        rows = stratified(rows, values, target, folds)
     classes, has_normal = _classes([row.label for row in rows], said)
     signatures = Signatures(workspace, files.values())
     copies = copy_sets({slide: file.fingerprints() | signatures.by_slide[slide] for slide, file in files.items()})
     groups = group_rows(rows, copy_names(copies))
     refuse_doubtful_patients(roster.labels, groups)
-    split = replace(_updated(frozen, groups, classes, labelled, files, options), **said._asdict())
+    split = replace(_updated(frozen, folds, groups, classes, labelled, files, options), **said._asdict())
     groups = _placed(groups, split)
     check(split, groups, classes)
     if labelled:
@@ -89,8 +92,13 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
         geometries=geometries,
     )
     _announce(cohort, groups, copies, roster.labels.path)
-    cohort.freeze()  # TRANSITION
     return cohort
+
+
+def _usual_folds(workspace: Workspace, target: str, frozen: Split | None) -> int:
+    """As many as the split has that is being replaced, or else as the target's ordinary split has."""
+    earlier = frozen or Split.load(split_folder(workspace, target, None) / "split.json")
+    return earlier.folds if earlier and not earlier.supplied else DEFAULT_FOLDS
 
 
 def _classes(labels: Sequence[str], said: TargetChoices) -> tuple[tuple[str, ...], bool]:
@@ -134,21 +142,25 @@ def _complete(roster: Roster, needs: Method, allow_missing: bool) -> tuple[dict[
 
 def _updated(
     frozen: Split | None,
+    new_folds: int,
     groups: Sequence[Group],
     classes: Sequence[str],
     labelled: Mapping[str, Labelled],
     files: Mapping[str, SlideFile],
     options: CohortOptions,
 ) -> Split:
-    folds, supplied = options.get("folds"), options.get("splits")
-    if folds is not None and (folds < 2 or supplied):
-        raise UsageError(f"--folds {folds} cannot be used" + " with --splits" * bool(supplied), "give 2 or more, alone")
-    if (apart := options.get("apart")) and supplied:
-        raise UsageError("--apart cannot be used with --splits", "leave one out")
-    split = frozen or Split(folds or DEFAULT_FOLDS)
+    """`frozen` with the new groups placed, or else a new split of `new_folds`."""
+    folds = options.get("folds")
+    supplied = options.get("splits")
+    apart = options.get("apart")
+    if folds is not None and folds < 2:
+        raise UsageError(f"--folds {folds} cannot be used", "give 2 or more")
+    if supplied and (folds or apart):
+        raise UsageError(f"{'--folds' if folds else '--apart'} cannot be used with --splits", "leave one out")
+    split = frozen or Split(new_folds, apart=apart)
     if frozen and options.get("resplit"):
-        split, frozen = Split(folds or (DEFAULT_FOLDS if frozen.supplied else frozen.folds), frozen.shuffle + 1), None
-    split = replace(split, apart=apart or split.apart)
+        split = Split(new_folds, frozen.shuffle + 1, apart=apart)
+        frozen = None
     if supplied:
         split = from_supplied(split, read_folds(Path(supplied)), groups)
     if frozen and (split != frozen or folds not in (None, frozen.folds)):
@@ -196,6 +208,16 @@ def _announce(cohort: Cohort, groups: Sequence[Group], copies: Sequence[Sequence
     if copies:
         log.info("Copies of one slide stay in one fold: %s", some(" = ".join(slides) for slides in copies))
     units = "patients" if cohort.patients_known else "groups of slides"
-    log.info("%d %s in %d folds, with %d test %ss", len(groups), units, cohort.folds, tests, cohort.bag)
+    log.info(
+        "%d %s in %d folds%s, with %d test %ss", len(groups), units, cohort.folds, _which(cohort), tests, cohort.bag
+    )
     for note in cohort.notes:
         log.warning("%s", note)
+
+
+def _which(cohort: Cohort) -> str:
+    """Words that tell the split from the target's others."""
+    if cohort.apart:
+        return f" that keep {cohort.apart}s apart"
+    others = [apart for apart in APART if split_folder(cohort.workspace, cohort.target, apart).exists()]
+    return f" of the ordinary split (for the other, pass --apart {others[0]})" if others else ""

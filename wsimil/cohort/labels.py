@@ -62,6 +62,7 @@ class Columns:
 
     def __init__(self, table: Table, choices: Choices, label: int | None = None) -> None:
         self.table = table
+        self.patient_is_stated = choices.patient is not None
         self._label = label
         self._where = choices.where
         self._slide = table.find(SLIDE, read=slide_id)

@@ -11,7 +11,7 @@ from wsimil.cohort.labels import LabelRow, Labels
 from wsimil.cohort.patient_column import MAYBE_PATIENT
 from wsimil.cohort.tables import Table, is_missing, name_key
 from wsimil.errors import LeakError, some
-from wsimil.slides.names import tcga_patient
+from wsimil.slides.names import slide_id, tcga_patient
 
 _PERSON_NUMBER = re.compile(
     r"(?<![a-z])(?:patient|pat|pt|p|case|subject|subj|animal|mouse|rat|donor)[-_. ]?\d+(?![0-9a-f]{4})"
@@ -21,6 +21,10 @@ _STEM_END = re.compile(r"[-_.,;+#(\s]+|(?<=\d)(?=(?:[a-z]{1,2}|slide|block|level
 _ID_NAME = re.compile(r".*(id|number|nr|barcode)|.*(accession|specimen|block|biopsy|sample)(no|code|name)?")
 _ID_VALUE = re.compile(r"(?=.*[a-z])(?=.*\d\d)\S+|0\d\d+|\d{6,}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[-./](\d\d?|[a-z]{3})[-./]\d{2,4}.*")
+_NOT_A_PERSON = re.compile(
+    r"age|years?|months?|weeks?|days?|time|date|size|weight|height|bmi|score|count|grade|stage|percent|dose|[cmu]m"
+    r"|batch|scanner|run|stain|rack|tray|fold|site|center|centre|icd"
+)
 _MEASUREMENT = re.compile(r"-\d+|-?\d*[.,]\d+")
 _FEWEST_NUMBERED = 4  # groups, to be patients and not classes or sets
 _FEWEST_UNNUMBERED = 12
@@ -47,7 +51,7 @@ def patient_notes(labels: Labels, slides: Collection[str]) -> list[str]:
 
 def refuse_doubtful_patients(labels: Labels, groups: Sequence[Group]) -> None:
     """Stop if the ids or an unused column tie together slides of unknown patients that `groups` keep apart."""
-    rows = {row.slide: row for group in groups for row in group.rows if is_unknown(row)}
+    rows = {row.slide: row for group in groups for row in group.rows if is_unknown(row) or _is_filler(row, labels)}
     group_of = {row.slide: group.name for group in groups for row in group.rows}
     fix = "or pass --patient slide if every slide is from another patient"
     if rows and labels.columns:
@@ -63,6 +67,12 @@ def refuse_doubtful_patients(labels: Labels, groups: Sequence[Group]) -> None:
                 f"{labels.path} names no patients, but ids such as {some(tied, 3)} look like one patient's slides",
                 f"add a patient column or name it with --patient, {fix}",
             )
+
+
+def _is_filler(row: LabelRow, labels: Labels) -> bool:
+    """A patient column that repeats the slide id, as tables made for CLAM often have, is open to the same doubt."""
+    inferred = labels.columns is not None and not labels.columns.patient_is_stated
+    return inferred and slide_id(row.patient) == row.slide and not tcga_patient(row.slide)
 
 
 def tied_by_id(slides: Sequence[str]) -> list[str]:
@@ -119,7 +129,7 @@ def _suggestive_columns(
     """The unused columns that could hold patients, each with its value by slide."""
     cells = {slide: row.cells for slide, row in table.slides() if slide in rows}
     for column, name in enumerate(table.columns):
-        if column in used:
+        if column in used or any(map(_NOT_A_PERSON.fullmatch, re.findall("[a-z]+", name.casefold()))):
             continue
         values = {slide: row[column] for slide, row in cells.items()}
         if len(set(values.values())) < _FEWEST_NUMBERED:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from wsimil.cohort.choices import NO_TEST, OWN_PATIENT, Choices
+from wsimil.cohort.choices import NO_TEST, OWN_PATIENT, Choices, is_met
 from wsimil.cohort.held_out import may_mark_tests
 from wsimil.cohort.labels import read_label_table
 from wsimil.cohort.patient_column import may_be_patient
@@ -50,10 +50,11 @@ def recall(workspace: Workspace, path: Path | None, target: str | None, given: C
     table = read_label_table(path, target)
     known = Choices(earlier.patient, earlier.test).among(table)
     if own is None:
-        known = Choices(None if known.patient == OWN_PATIENT else known.patient, _conditions(known.test))
-    elif not given.test and (lost := [text for text in own.test if text not in known.test]):
+        tests = tuple(text for text in _conditions(known.test) if is_met(table, text))
+        known = Choices(None if known.patient == OWN_PATIENT else known.patient, tests)
+    elif not given.test and (lost := [text for text in _conditions(own.test) if not is_met(table, text)]):
         raise UsageError(
-            f"this workspace holds out {some(lost)}, and {path} no longer has that column",
+            f"this workspace holds out {some(lost)}, and {path} no longer has such rows",
             "name the test rows with --test COLUMN=VALUE, or pass --test none",
         )
     elif table.columns != own.columns:

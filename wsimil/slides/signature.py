@@ -23,17 +23,17 @@ _LEAST_AGREEMENT = 0.6
 
 def image_signature(overview: Pixels) -> str:
     """The signature of a whole slide at low power, or "" if it has too little texture to tell it from others."""
-    grey = cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    zoom = min(1.0, _WORKING_PX / max(grey.shape))
-    size = [max(1, round(length * zoom)) for length in grey.shape[::-1]]
-    grey = cv2.resize(grey, size, interpolation=cv2.INTER_AREA)
+    full = cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    zoom = min(1.0, _WORKING_PX / max(full.shape))
+    size = [max(1, round(length * zoom)) for length in full.shape[::-1]]
+    grey = cv2.resize(full, size, interpolation=cv2.INTER_AREA).astype(np.float32)
     smooth = cv2.GaussianBlur(grey, (0, 0), 1.0)
     tissue = ((smooth > 20) & (smooth < min(225, np.quantile(smooth, 0.99) - 15))).astype(np.float32)
     if tissue.sum() < _FEWEST_CELLS:
         return ""
     frame = _frame(tissue)
     # The outline is left out, because sections of different patients can have the same shape.
-    inside = cv2.erode(tissue, np.ones((3, 3), np.uint8))
+    inside = cv2.erode(tissue, np.ones((3, 3), np.uint8)).astype(np.float32)
     area = _cells(inside, frame, _CELLS)
     total = _cells(inside * grey, frame, _CELLS)
     local_mean = cv2.blur(total, (3, 3)) / cv2.blur(area, (3, 3)).clip(1e-6)
