@@ -29,7 +29,13 @@ def test_a_refused_command_changes_nothing(sited, frozen):
     if frozen:
         wsimil.bags()
     before = contents()
-    changes = [{"resplit": True}, {"task": "grades"}, {"normal": "tumor"}, {"apart": "site"}, {"patient": "slide"}]
+    changes = [
+        {"resplit": True},
+        {"task": "grades", "order": ["normal", "tumor"]},
+        {"normal": "tumor"},
+        {"apart": "site"},
+        {"patient": "slide"},
+    ]
     for options in [*changes, {"test": ["site=s0"]}]:
         with pytest.raises(UsageError, match="nope"):
             wsimil.fit("abmil", init="nope", **options)
