@@ -46,7 +46,9 @@ def fit_platt(labels: NDArray[np.intp], probabilities: Floats, equal_classes: bo
     classes = probabilities.shape[-1]
     logs = _log(probabilities)
     counts = np.bincount(labels, minlength=classes)
-    targets = (np.eye(classes) * counts + 1)[labels] / (counts[labels, None] + classes)
+    # Softening a rare class more than the others would tilt offsets that are meant to weigh them equally.
+    sizes = np.full(classes, counts.min()) if equal_classes and with_offsets else counts
+    targets = (np.eye(classes) * sizes + 1)[labels] / (sizes[labels, None] + classes)
     weights = (1 / counts[labels] if equal_classes else np.ones(len(labels)))[:, None]
     weights /= weights.sum() * len(probabilities)
 

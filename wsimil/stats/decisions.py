@@ -17,6 +17,7 @@ from wsimil.stats.calibration import fit_platt, rescaled
 from wsimil.stats.metrics import Floats
 
 FEWEST_PER_CLASS = 3
+_ABOUT_EQUAL = 1.5  # the largest class over the smallest
 _SMALLEST_CUTOFF = 1e-12
 
 
@@ -66,8 +67,9 @@ def decide(probabilities: Floats, cutoffs: Floats) -> NDArray[np.intp]:
 def balancing_offsets(labels: NDArray[np.intp], probabilities: Floats, expected: Floats) -> Floats:
     """What to add to the logarithms of `probabilities` [S, N, C] so that the likeliest class weighs classes equally.
 
-    The answer is the `expected` offsets [C], corrected by a logistic regression in which classes weigh equally. As
-    with calibration, the correction is shrunk towards none, and is none unless a likelihood ratio finds it significant.
+    The answer is the `expected` offsets [C], corrected by a logistic regression in which classes weigh equally.
+    Unequal classes always get the correction, because even a model that is trained on balanced classes recognises
+    fewer new members of the rare one. Classes of about one size get it only if a likelihood ratio finds it significant.
     """
     from scipy.special import chdtri
 
@@ -76,14 +78,12 @@ def balancing_offsets(labels: NDArray[np.intp], probabilities: Floats, expected:
     if counts.min() < FEWEST_PER_CLASS:
         return expected
     shifted = rescaled(probabilities, 1, expected)
-    scaled = fit_platt(labels, shifted, equal_classes=True, with_offsets=False)
     corrected = fit_platt(labels, shifted, equal_classes=True, with_offsets=True)
-    effective_bags = classes**2 / (1 / counts).sum()
-    evidence = 2 * effective_bags * (scaled.loss - corrected.loss)
-    needed = chdtri(classes - 1, 0.05)
-    if evidence <= needed:
-        return expected
-    return expected + (1 - needed / evidence) * corrected.offsets / corrected.scale
+    if counts.max() <= _ABOUT_EQUAL * counts.min():
+        scaled = fit_platt(labels, shifted, equal_classes=True, with_offsets=False)
+        if 2 * len(labels) * (scaled.loss - corrected.loss) <= chdtri(classes - 1, 0.05):
+            return expected
+    return expected + corrected.offsets / corrected.scale
 
 
 def cutoff_for_sensitivity(positives: Floats, sensitivity: float) -> float:
