@@ -38,7 +38,8 @@ def check_alignment(slide: Slide, level: int, overview: Pixels) -> None:
     def brightness(place: NDArray[np.intp]) -> float:
         side = round(block_px[0])
         x, y = np.rint((place + 0.5) * block_px - side / 2).astype(int).tolist()
-        return float(slide.sample(0, x, y, side, side).mean(axis=(0, 1)).min())
+        pixels = slide.sample(x, y, side)
+        return _UNSCANNED if pixels is None else float(pixels.mean(axis=(0, 1)).min())
 
     found = [brightness(place) for place in _extremes(inner)]
     missing = [value for value in found if glass - _TISSUE_DEPTH / 3 < value < _UNSCANNED]

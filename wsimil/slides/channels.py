@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from wsimil.errors import SlideError
@@ -28,10 +29,9 @@ class ChannelLevel(Level):
         self.cached_rows = first.cached_rows
 
     def fill(self, out: Rgba, x: int, y: int) -> None:
-        for number, (level, sample) in enumerate(self._channels):
-            pixels = level.read(x, y, out.shape[1], out.shape[0])
-            out[..., number] = pixels[..., sample]
-        out[..., 3] = pixels[..., 3]
+        reads = [level.read(x, y, out.shape[1], out.shape[0]) for level, _ in self._channels]
+        planes = [cv2.extractChannel(read, sample) for read, (_, sample) in zip(reads, self._channels, strict=True)]
+        out[:] = cv2.merge([*planes, cv2.extractChannel(reads[0], 3)])
 
     def forget(self) -> None:
         for level, _ in self._channels:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -72,10 +73,10 @@ class ChunkedLevel(Level):
                     continue
                 left = max(chunk_x, x)
                 top = max(chunk_y, y)
-                part = pixels[top - chunk_y : bottom - chunk_y, left - chunk_x : right - chunk_x]
-                into = out[top - y : top - y + part.shape[0], left - x : left - x + part.shape[1]]
-                into[..., :3] = part[..., :3]
-                into[..., 3] = part[..., 3] if part.shape[2] == 4 else 255
+                part: NDArray = pixels[top - chunk_y : bottom - chunk_y, left - chunk_x : right - chunk_x]
+                if part.shape[2] != 4:
+                    part = cv2.cvtColor(part, cv2.COLOR_RGB2RGBA if part.shape[2] == 3 else cv2.COLOR_GRAY2RGBA)
+                out[top - y : top - y + part.shape[0], left - x : left - x + part.shape[1]] = part
 
 
 class Pyramid:

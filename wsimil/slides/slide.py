@@ -105,9 +105,12 @@ class Slide:
             ) from None
         return self._flattened(scale.stored, image)
 
-    def sample(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        """As `read`, for checks that damage should not stop: a damaged region is background. Not thread-safe."""
-        return self._sample_stored(self._scales[level].stored, x, y, width, height)
+    def sample(self, x: int, y: int, side: int) -> Pixels | None:
+        """A square of level 0 for a check, or None if part of it is unscanned or damaged. Not thread-safe."""
+        pixels = self._try_read(0, x, y, side, side)
+        if pixels is None or not pixels[..., 3].all():
+            return None
+        return self._flattened(0, Image.fromarray(pixels))
 
     def _read_stored(self, stored: int, x: int, y: int, width: int, height: int) -> Image.Image:
         downsample = self._stored[stored].downsample
