@@ -283,10 +283,10 @@ def test_repair_drops_what_derives_from_the_damage_and_keeps_the_rest(file, bag)
     assert left == [("embeddings", True), ("regions", False), ("tiles", True)]
 
 
-@pytest.mark.parametrize("text", [b'"count": ', b'"side": ', b"a b.sv", np.float64(0.5).tobytes()[:-1], b"\0feature"])
+@pytest.mark.parametrize("text", [b'"count": ', b'"side": ', b"a b.svs", np.float64(0.5).tobytes(), b"\0features"])
 def test_a_flipped_bit_outside_the_arrays_is_found(file, text):
     for found in re.finditer(re.escape(text), file.path.read_bytes()):  # some are copies in HDF5's free space
-        flip(file.path, found.end())
+        flip(file.path, found.end() - 1)
     assert "wsimil repair" in wsimil.ls(verify=True)[0]["problem"]
     assert wsimil.repair().done == [file.path]
 

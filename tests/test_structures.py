@@ -227,7 +227,8 @@ def test_new_classes_keep_the_features_and_new_outlines_drop_them(drawn_slide, e
     assert stored(slide="a").latest("embeddings") == first
     write_outlines("outlines/a.geojson", [(ellipse(250, 200, 160, 60, 20), "z")])
     wsimil.segment(annotations="outlines")
-    assert len(stored(slide="a").results) == 1 and "tile --structures" in str(wsimil.embed(encoder=encoder).failed["a"])
+    assert {result.method.kind for result in stored(slide="a").results.values()} == {"regions", "spare"}
+    assert "tile --structures" in str(wsimil.embed(encoder=encoder).failed["a"])
 
 
 def test_tissue_tiles_are_not_embedded_in_place_of_newer_structures(drawn_slide, encoder):
