@@ -176,14 +176,32 @@ def test_the_order_of_doses_is_never_guessed(names, doses, order, expected):
     assert "|".join(read_design(Path("groups.csv"), names[0], order).doses) == expected
 
 
-def test_notes_on_what_cannot_be_shown(unsaved, caplog):
+def test_notes_on_what_cannot_be_shown(unsaved):
     rows = make_study({"vehicle": 0, "a": 0.1, "b": 0.5}, animals=2, structures=10)
     write_table([{"slide": row["slide"], "arm": row["group"]} for row in read_table("groups.csv")], "groups.csv")
     result = study(rows)
     assert "no class is significantly raised" in result.conclusion
     assert len(result.animals) == 12
     for note in ("each slide counts as an animal", "no result in a (4), b (4) can reach", "No trend was tested"):
-        assert note in caplog.text
+        assert note in result.conclusion
+        assert all(note in row["note"] for row in result.tests)
+
+
+def test_slides_that_look_like_one_animals_need_an_animal_column(unsaved):
+    rows = make_study(animals=4, structures=5)
+    groups = read_table("groups.csv")
+    names = {row["slide"][:-4]: f"rat{number // 2:02d}_{row['side']}" for number, row in enumerate(groups)}
+    write_table([{"slide": names[row["slide"][:-4]], "group": row["group"]} for row in groups], "groups.csv")
+    with pytest.raises(TableError, match="rat00_L, rat00_R look like one animal's slides"):
+        study([row | {"slide": names[row["slide"]]} for row in rows])
+
+
+def test_a_users_own_plot_is_not_replaced():
+    Path("out").mkdir()
+    Path("out/boxplots.png").write_bytes(b"mine")
+    with pytest.raises(UsageError, match="not as wsimil wrote them"):
+        study(make_study(animals=2, structures=5), output="out")
+    assert Path("out/boxplots.png").read_bytes() == b"mine"
 
 
 def test_every_form_of_the_predictions_counts_the_same(unsaved):

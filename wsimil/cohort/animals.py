@@ -8,10 +8,10 @@ from pathlib import Path
 
 from wsimil.cohort.classes import MAYBE_THOUSANDS, class_key, match_class, natural_key, plain, spellings
 from wsimil.cohort.labels import PATIENT
+from wsimil.cohort.patients import tied_by_id
 from wsimil.cohort.sheets import Row
 from wsimil.cohort.tables import SLIDE, Role, Table, is_missing, name_key, read_table
-from wsimil.errors import UsageError, some
-from wsimil.progress import log
+from wsimil.errors import TableError, UsageError, some
 from wsimil.store.rows import from_text
 
 _UNIT = r"(mpk|pp[mb]|c?gy|i?u|%|[mμunk]?(g|l|m|mol))(/?(per)?(kg|g|m?l|m[23]|bw|day|d|week|wk))*"
@@ -39,6 +39,7 @@ class Design:
     group_of: dict[str, str]  # by animal
     groups: tuple[str, ...]  # the control, then those of `doses`, then the rest
     doses: tuple[str, ...]  # the groups by rising dose, control first; empty if their order is unknown
+    names_animals: bool = True  # otherwise each slide counts as an animal
 
 
 def read_design(path: Path, control: str, order: Sequence[str] | None = None) -> Design:
@@ -49,7 +50,8 @@ def read_design(path: Path, control: str, order: Sequence[str] | None = None) ->
         raise table.error(
             line, f"no slide column among {some(filter(None, cells))}", "use the header slide,animal,group"
         )
-    slides, animals, groups = _columns(table)
+    slides, named_animals, groups = _columns(table)
+    animals = named_animals or slides
     animal_of = _one_each(table, slides, animals, "slide {} is from two animals", "keep one row per slide")
     fix = "correct its group, or give animals of different groups different ids"
     group_of = _one_each(table, animals, groups, "animal {} is in two groups", fix)
@@ -60,11 +62,11 @@ def read_design(path: Path, control: str, order: Sequence[str] | None = None) ->
         raise UsageError(f"{path} has no group but the control, {control}", "add the treated animals' slides")
     rising = _asked(path, order, control, names) if order else _rising(_doses(table, groups), control)
     everyone = (control, *rising, *(name for name in treated if name not in rising))
-    return Design(path, animal_of, group_of, everyone, (control, *rising) if rising else ())
+    return Design(path, animal_of, group_of, everyone, (control, *rising) if rising else (), named_animals is not None)
 
 
-def _columns(table: Table) -> tuple[list[str], list[str], list[str]]:
-    """Each row's slide, animal and group."""
+def _columns(table: Table) -> tuple[list[str], list[str] | None, list[str]]:
+    """Each row's slide, animal (if the table names them) and group."""
     slides = [from_text(slide) for slide, _ in table.slides()]
     if "" in slides:
         raise table.error(table.rows[slides.index("")].line, "the row has no slide", "name it, or remove the row")
@@ -74,12 +76,12 @@ def _columns(table: Table) -> tuple[list[str], list[str], list[str]]:
     groups = _spelt_alike((_filled(table, row, group, "group") for row in table.rows), class_key)
     animal = table.find(ANIMAL, read=_folded)
     if animal is None:
-        log.warning(
-            "%s has no animal column, so each slide counts as an animal; add one if any animal has several slides, "
-            "or the p-values will be too small",
-            table.path,
-        )
-        return slides, slides, groups
+        if tied := tied_by_id(sorted(set(slides))):
+            raise TableError(
+                f"{table.path} names no animals, but ids such as {some(tied, 3)} look like one animal's slides",
+                "add a column `animal`, which repeats the slide's id if every slide is from another animal",
+            )
+        return slides, None, groups
     return slides, _spelt_alike((_filled(table, row, animal, "animal") for row in table.rows), _folded), groups
 
 

@@ -21,11 +21,12 @@ from wsimil.store.rows import Row, write_csv
 from wsimil.store.workspace import PathLike, Workspace
 
 _STARTS = {"tests.csv": b"class,test,group,control,", "animals.csv": b"animal,group,n_slides,n_structures,"}
+_WRITTEN_TOGETHER_S = 5
 
 
 @dataclass(frozen=True)
 class Study:
-    """Two tables, which `docs/study.md` describes; the folder that holds them and the plots; and one sentence."""
+    """Two tables, which `docs/study.md` describes; the folder that holds them and the plots; and a conclusion."""
 
     tests: list[Row]
     animals: list[Row]
@@ -56,11 +57,11 @@ def study(
     counts = read_counts(source) if isinstance(source, Path) else count_rows(source)
     animals = animal_rows(counts, design, allow_missing)
     classes = injury_classes(counts.classes, normal)
-    check_design(animals, design, len(classes))
-    tests = compare_groups(animals, classes, design.doses)
+    notes = check_design(animals, design, len(classes))
+    tests = [row | {"note": " ".join(notes) or None} for row in compare_groups(animals, classes, design.doses)]
     _save(folder, tests, animals)
     log.info("The tables and plots are in %s", folder)
-    return Study(tests, animals, folder, conclusion(tests))
+    return Study(tests, animals, folder, " ".join([conclusion(tests), *notes]))
 
 
 def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
@@ -75,6 +76,9 @@ def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
                 problem = f"the results would replace {path}, which is not as wsimil wrote it"
                 raise UsageError(problem, "choose another folder with --output")
     plots = users_files(folder / f"boxplots.{format}" for format in ("png", "svg"))
+    tests = folder / "tests.csv"
+    if tests.exists() and not tests.read_bytes().partition(b"\n")[0].endswith(b",note"):  # its plots have no hash
+        plots = [plot for plot in plots if abs(plot.stat().st_mtime - tests.stat().st_mtime) > _WRITTEN_TOGETHER_S]
     if plots:
         problem = f"the results would replace plots that are not as wsimil wrote them: {some(plots)}"
         raise UsageError(problem, "move or delete them, or choose another folder with --output")

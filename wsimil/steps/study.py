@@ -53,30 +53,35 @@ def percentages(animals: Sequence[Row], name: str) -> dict[str, Floats]:
     return {group: np.array(values) for group, values in groups.items()}
 
 
-def check_design(animals: Sequence[Row], design: Design, classes: int) -> None:
-    """Refuse groups that cannot be tested, and say what the tests will be unable to show."""
+def check_design(animals: Sequence[Row], design: Design, classes: int) -> list[str]:
+    """Refuse groups that cannot be tested, and give the notes that qualify the tests' results."""
     sizes = Counter(row["group"] for row in animals)
     if few := [f"{group} has {sizes[group]}" for group in design.groups if sizes[group] < 2]:
         fix = f"check the groups' spelling in {design.path}, or remove the group and its slides"
         raise UsageError(f"a group needs at least 2 animals, and {some(few)}", fix)
     control, *treated = design.groups
-    best = holm([smallest_p(sizes[group], sizes[control]) for group in treated] * classes)
-    if hopeless := [f"{group} ({sizes[group]})" for group, p in zip(treated, best, strict=False) if p >= ALPHA]:
-        log.warning(
-            "Too few animals: against %s (%d), no result in %s can reach an adjusted p of %g; read the effect sizes",
-            control,
-            sizes[control],
-            some(hopeless),
-            ALPHA,
-        )
     if design.doses:
         log.info("The order of doses is %s", " < ".join(design.doses))
-    elif len(treated) > 1:
-        log.warning(
-            "No trend was tested, as the order of the doses is not clear; pass --order with the groups from the lowest "
-            "dose to the highest, or give %s a dose column of plain numbers in one unit",
-            design.path,
+    notes = []
+    if not design.names_animals:
+        notes.append(
+            f"{design.path.name} has no animal column, so each slide counts as an animal; if any animal has several "
+            "slides, the p-values are too small."
         )
+    best = holm([smallest_p(sizes[group], sizes[control]) for group in treated] * classes)
+    if hopeless := [f"{group} ({sizes[group]})" for group, p in zip(treated, best, strict=False) if p >= ALPHA]:
+        notes.append(
+            f"Too few animals: against {control} ({sizes[control]}), no result in {some(hopeless)} can reach an "
+            f"adjusted p of {ALPHA:g}, so read the effect sizes."
+        )
+    if absent := sorted(design.group_of.keys() - {row["animal"] for row in animals}):
+        notes.append(f"Animals with no predictions are left out: {some(absent)}.")
+    if len(treated) > 1 and not design.doses:
+        notes.append(
+            "No trend was tested, as the order of the doses is not clear; pass --order with the groups from the lowest "
+            f"dose to the highest, or give {design.path.name} a dose column of plain numbers in one unit."
+        )
+    return notes
 
 
 def compare_groups(
