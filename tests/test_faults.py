@@ -163,7 +163,7 @@ def test_slides_elsewhere_and_a_narrowed_cohort_are_only_named(embedded, caplog)
     paths.pop().unlink()
     assert list(read_roster(paths, {}).lost) == ["synthetic-17"]
     assert read_roster(paths[:-1], {}).lost == {}
-    assert "match none of these slides: synthetic-16, synthetic-17, synthetic-new-normal-18" in caplog.text
+    assert "match none of these slides: synthetic-17, synthetic-new-normal-18" in caplog.text
 
 
 def test_an_unreached_folder_of_features_counts_too():
