@@ -14,7 +14,7 @@ from pathlib import Path
 import h5py
 import pytest
 import torch
-from builders import WSIMIL, make_slide, run, stored
+from builders import WSIMIL, make_encoder, make_slide, read_table, run, stored, write_table
 
 import wsimil
 from wsimil import machine
@@ -232,3 +232,22 @@ def test_lookahead_goes_halfway_back_every_sixth_step():
             weight.grad = torch.ones(1)
             stepper.step()
     assert weights[0].item() == pytest.approx((1 + weights[1].item()) / 2)
+
+
+def test_a_whole_study_in_a_latin_1_folder_with_a_long_name_in_it(drawn, monkeypatch):
+    shutil.copytree(drawn, LATIN_1)
+    monkeypatch.chdir(LATIN_1)
+    rows = read_table()
+    for row, name, slide in zip(rows, (LATIN_1, "x" * 250), ("café", "x" * 250), strict=False):
+        (path,) = Path("slides").glob(f"{row['slide']}*")
+        path.rename(f"slides/{name}{path.suffix}")
+        row["slide"] = slide
+    write_table(rows)
+    Path("mpp.csv").write_text("slide,mpp\nelsewhere,0.5\n")
+    assert not wsimil.tile("slides", slide_mpp="mpp.csv").failed
+    assert not wsimil.tile().failed
+    assert not wsimil.embed(encoder=str(make_encoder(Path("mine")))).failed
+    wsimil.fit("mean", folds=2, settings={"epochs": 1})
+    predicted = wsimil.predict(sorted(Path("slides").glob("[cx]*")))
+    assert [(row["slide"], row["seen"]) for row in predicted.rows] == [("café", "held-out"), ("x" * 250, "held-out")]
+    assert wsimil.evaluate().metrics

@@ -76,6 +76,8 @@ def main() -> None:
         elif isinstance(error, OSError):
             place = error.filename or "output"
             log.error("%s: %s; check the path, its permissions and the free space", place, error.strerror or error)
+        elif isinstance(error, ImportError):  # some libraries do not say that it was memory that they lacked
+            log.error("a library cannot be loaded (%s); run wsimil doctor, and check any limit on memory", error)
         else:
             raise
         sys.exit(1)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from wsimil.slides.structures import Layout, Structures
 
 FORMAT_VERSION = 1
+_SPARE_BYTES = 64 * 2**20
 _OF_DAMAGE = (errno.EINVAL, errno.EOVERFLOW)  # from seeking to an absurd address
 
 
@@ -300,6 +301,7 @@ def reading(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno and error.errno not in _OF_DAMAGE:
             fix = "check its permissions and its disk"
             raise SlideError(f"{path} cannot be read ({os.strerror(error.errno)})", fix) from None
+        np.empty(_SPARE_BYTES, np.uint8)  # HDF5 reports a lack of memory as it does damage; this raises MemoryError
         raise DamagedFile(
             f"{path} is damaged ({error})", f"run wsimil repair {shlex.quote(str(path))}, then the steps again"
         ) from None
