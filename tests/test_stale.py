@@ -193,6 +193,25 @@ def test_a_table_that_is_gone_is_named_in_the_notes(rows):
     assert_all_refuse("other.csv")
 
 
+def test_a_correction_under_a_new_name_is_noted_once_a_model_is_fitted_on_it(rows):
+    write_table([rows[0] | {"label": "tumor"}, *rows[1:]], "corrected.csv")
+    wsimil.fit("max", labels="corrected.csv", settings=BRIEF)
+    assert "corrected.csv, which says otherwise of p000.0" in wsimil.evaluate("mean").notes[0]["note"]
+    assert not any("otherwise" in row["note"] for row in wsimil.evaluate("max").notes)
+
+
+def test_checking_an_untouched_cohort_opens_no_slide_file(rows, monkeypatch):
+    monkeypatch.setattr("wsimil.store.slide_file.SlideFile.open", None)
+    assert_current()
+
+
+def test_edited_lesion_outlines_mark_a_supervised_model(embedded, encoder):
+    wsimil.fit("supervised", annotations="lesions", encoder=encoder, folds=2, settings=BRIEF | {"epoch_tiles": 16})
+    assert_current()
+    sorted(Path("lesions").iterdir())[0].unlink()
+    assert "lesion outlines of synthetic-01 have been edited" in wsimil.evaluate().notes[0]["note"]
+
+
 def test_a_model_that_names_no_table_is_compared_with_a_later_labels_csv(rows):
     Path("wsimil-store/models/mean/inputs.json").unlink()
     write_table(rows)

@@ -118,11 +118,9 @@ def fit(
 
 
 def _show_results(folder: Path) -> None:
-    from wsimil.steps.evaluation_tables import metric_rows
-    from wsimil.steps.results import Results
+    from wsimil.store.model_folder import Recipe, stored_metrics
 
-    results = Results.load(folder, allow_stale=True)
-    show_table(list(metric_rows(results)), "On held-out slides, with 95% intervals")
-    if results.recipe.shortcuts:
-        found = ", ".join(f"{shortcut.trait} {shortcut.auc:.2f}" for shortcut in results.recipe.shortcuts)
+    show_table(stored_metrics(folder), "On held-out slides, with 95% intervals")
+    if shortcuts := Recipe.load(folder / "recipe.json").shortcuts:
+        found = ", ".join(f"{shortcut.trait} {shortcut.auc:.2f}" for shortcut in shortcuts)
         log.info("Shortcut check, the AUC of each trait alone: %s", found)

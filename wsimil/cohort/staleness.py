@@ -1,12 +1,15 @@
 """Whether a model's results still describe the label table and the slides as they are now."""
 
 import logging
+import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
+
+import xxhash
 
 from wsimil.cohort.choices import NO_TEST, OWN_PATIENT, Choices
 from wsimil.cohort.classes import class_key
@@ -18,13 +21,15 @@ from wsimil.cohort.redrawn import redrawn
 from wsimil.cohort.remembered import recall
 from wsimil.cohort.roster import Roster, labels_from
 from wsimil.cohort.whereabouts import nearby_labels, origins
-from wsimil.errors import SlideError, UsageError, WsimilError, some
+from wsimil.errors import SlideError, StoreError, UsageError, WsimilError, some
 from wsimil.progress import log
-from wsimil.store.keys import DRAWN, digest
+from wsimil.slides.annotations import find_annotations
+from wsimil.slides.fingerprint import stamp
+from wsimil.store.keys import DRAWN, MASKED, digest
 from wsimil.store.model_folder import Recipe, Seen
-from wsimil.store.model_inputs import FILE_NAME, ModelInputs, Place, TableEntry
+from wsimil.store.model_inputs import FILE_NAME, ModelInputs, Place, Stamp, TableEntry, Untouched
 from wsimil.store.slide_file import ReplacedSlide, SlideFile
-from wsimil.store.workspace import Workspace
+from wsimil.store.workspace import PathLike, Workspace
 
 _PATH_OPTIONS = ("labels", "annotations")
 
@@ -70,7 +75,19 @@ class Staleness:
             )
 
 
-def record_inputs(recipe: Recipe, roster: Roster) -> ModelInputs:
+def file_stamps(paths: Iterable[Path]) -> dict[str, Stamp]:
+    """By slide. They are taken before the files are read, so that a change during the fit is noticed."""
+    return {path.stem: found for path in paths if (found := _stamp(path))}
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        return stamp(path)
+    except (OSError, SlideError):
+        return None
+
+
+def record_inputs(recipe: Recipe, roster: Roster, stamps: Mapping[str, Stamp], lesions: PathLike | None) -> ModelInputs:
     root = roster.workspace.root
     options: dict[str, Any] = {name: value for name, value in roster.label_options.items() if value}
     options |= {name: list(value) for name, value in options.items() if isinstance(value, tuple)}
@@ -81,13 +98,44 @@ def record_inputs(recipe: Recipe, roster: Roster) -> ModelInputs:
     stored = {path.stem for path in roster.workspace.slide_paths()}
     return ModelInputs(
         workspace=str(root.resolve()),
+        target=recipe.target,
         tables=tables,
         animals=animals and Place.of(animals, root),
         options=options,
         entries={slide: entries[slide] for slide in slides},
         tiles={slide: tiles.key for slide in slides if (tiles := roster.files[slide].find(recipe.tiles))},
+        untouched={
+            slide: found for slide in slides if (found := _untouched(roster.files[slide], recipe, stamps.get(slide)))
+        },
+        lesions=Place.of(lesions, root) if lesions else None,
+        lesion_hashes=_lesion_hashes(Path(lesions), recipe) if lesions else {},
         unused=sorted((entries.keys() & stored) - set(slides)),
     )
+
+
+def _untouched(file: SlideFile, recipe: Recipe, stored: Stamp | None) -> Untouched | None:
+    """None where masks or outlines have a say too."""
+    tiles = file.find(recipe.tiles)
+    if stored is None or tiles is None or recipe.tiles.of_structures or recipe.tiles.root == MASKED:
+        return None
+    if recipe.tiles.imported:
+        known = (tiles.details["file_bytes"], tiles.details["file_mtime_ns"])
+        return Untouched(stored=stored, origin=tiles.details["file"], origin_stamp=known)
+    assert file.source
+    known = (file.source.source_bytes, file.source.source_mtime_ns)
+    return Untouched(stored=stored, origin=os.path.abspath(file.origin() or ""), origin_stamp=known)  # noqa: PTH100
+
+
+def _is_untouched(path: Path, record: Untouched | None) -> bool:
+    if record is None or _stamp(path) != record.stored:
+        return False
+    return _stamp(Path(record.origin)) in (None, record.origin_stamp)  # a slide may be archived
+
+
+def _lesion_hashes(folder: Path, recipe: Recipe) -> dict[str, str]:
+    paths = find_annotations(folder)
+    slides = (seen.slide for seen in recipe.slides if seen.slide in paths)
+    return {slide: xxhash.xxh3_64_hexdigest(paths[slide].read_bytes()) for slide in slides}
 
 
 def check_staleness(folder: Path, recipe: Recipe) -> Staleness:
@@ -100,6 +148,8 @@ def check_staleness(folder: Path, recipe: Recipe) -> Staleness:
     files = _check_slides(workspace, recipe, inputs, staleness)
     if inputs:
         _check_table(workspace, files, recipe, inputs, staleness)
+        _check_lesions(workspace, recipe, inputs, staleness)
+        _check_later_tables(folder, workspace, inputs, staleness)
     else:
         _check_unrecorded_table(folder, files, recipe, staleness)
     return staleness
@@ -120,13 +170,20 @@ def _home(folder: Path, recipe: Recipe, inputs: ModelInputs | None) -> Workspace
 def _check_slides(
     workspace: Workspace, recipe: Recipe, inputs: ModelInputs | None, staleness: Staleness
 ) -> dict[str, SlideFile]:
-    """Gives the slide files that can be read."""
+    """Gives the slide files that can be read. Those that are untouched are not opened, and so hold nothing."""
+    in_place = inputs and Path(inputs.workspace) == workspace.root.resolve()
+    untouched = inputs.untouched if inputs and in_place else {}
     files = {}
     replaced = []
     unread = []
     for seen in recipe.slides:
+        path = workspace.slide_path(seen.slide)
+        if _is_untouched(path, untouched.get(seen.slide)):
+            files[seen.slide] = SlideFile(path)
+            continue
         try:
-            file = files[seen.slide] = SlideFile.open(workspace.slide_path(seen.slide))
+            file = SlideFile.open(path)
+            files[seen.slide] = file
             file.source_path()
             if _was_replaced(file, seen, recipe, inputs.tiles.get(seen.slide) if inputs else None):
                 replaced.append(seen.slide)
@@ -189,6 +246,37 @@ def _as_said_since(options: CohortOptions, remembered: Choices) -> CohortOptions
     if options.get("test") == [NO_TEST] and not remembered.test:
         options["test"] = None
     return options
+
+
+def _check_lesions(workspace: Workspace, recipe: Recipe, inputs: ModelInputs, staleness: Staleness) -> None:
+    if inputs.lesions is None or (folder := inputs.lesions.find(workspace.root)) is None:
+        return
+    try:
+        differing = _lesion_hashes(folder, recipe).items() ^ inputs.lesion_hashes.items()
+    except WsimilError as error:
+        staleness.changes.append(f"its lesion outlines can no longer be read ({error.problem})")
+        return
+    if edited := sorted({slide for slide, _ in differing}):
+        staleness.changes.append(f"the lesion outlines of {some(edited)} have been edited")
+
+
+def _check_later_tables(folder: Path, workspace: Workspace, inputs: ModelInputs, staleness: Staleness) -> None:
+    """Corrections may be saved under a new name. A table of shuffled labels looks the same, so this is only a note."""
+    fitted = (folder / FILE_NAME).stat().st_mtime_ns
+    for path in sorted(workspace.models.glob(f"[!.]*/{FILE_NAME}")):
+        with suppress(OSError, StoreError):
+            if path.stat().st_mtime_ns <= fitted:
+                continue
+            later = ModelInputs.load(path)
+            table = later.tables.get("labels")
+            if later.target != inputs.target or table is None or table == inputs.tables.get("labels"):
+                continue
+            if differing := [s for s, entry in inputs.entries.items() if later.entries.get(s, entry) != entry]:
+                staleness.unchecked.append(
+                    f"The later model {path.parent.name} was fitted on {table.absolute}, which says otherwise of "
+                    f"{some(differing)}. If that table corrects this model's, these results are stale"
+                )
+                return
 
 
 def _check_unrecorded_table(folder: Path, files: Mapping[str, SlideFile], recipe: Recipe, staleness: Staleness) -> None:

@@ -72,6 +72,8 @@ def evaluate(
     workspace = Workspace.at(store)
     names = None if models is None else list(as_paths(models))
     if names and all(unets := [pretrained_folder(name, workspace) for name in names]):
+        if target or event or patient or where or segmenter or masks:
+            raise UsageError("a U-Net is evaluated on outlines alone", "give only --annotations, --slides and --labels")
         from wsimil.steps.drawn import evaluate_unet  # this loads torch, which stored predictions do not need
 
         rows = []

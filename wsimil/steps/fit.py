@@ -11,6 +11,7 @@ from wsimil.cohort.caveats import caveats
 from wsimil.cohort.exposure import refuse_pretrained_tests, seen_slides
 from wsimil.cohort.options import CohortOptions
 from wsimil.cohort.roster import one_workspace, read_roster
+from wsimil.cohort.staleness import file_stamps
 from wsimil.errors import UsageError
 from wsimil.machine import cores
 from wsimil.models.aggregators.registry import aggregator_names
@@ -155,8 +156,9 @@ class FitJob:
         paths = list(slide_files(files, options.get("store")))
         self._workspace = one_workspace(paths)
         with self._workspace.in_use():
+            stamps = file_stamps(paths)
             roster = read_roster(paths, options)
-            extras = (selected, init, search_lr, lesions, encoder, weights)
+            extras = (selected, init, search_lr, lesions, encoder, weights, stamps)
             self._request = Request(
                 architecture, roster, options, recipe, settings or {}, chosen, workers or cores(), *extras
             )

@@ -18,6 +18,7 @@ from wsimil.slides.names import tcga_patient
 from wsimil.specs import NUMERIC, BagKind, SelectSpec, Task, ranks_upwards
 from wsimil.store.atomic import sync, write_bytes, write_json
 from wsimil.store.keys import Method
+from wsimil.store.rows import Row
 from wsimil.store.workspace import PathLike, Workspace
 
 FORMAT_VERSION = 1
@@ -227,6 +228,20 @@ def find_model(model: PathLike | None, workspace: Workspace) -> Path:
     known = sorted(path.parent.name for path in workspace.models.glob("[!.]*/recipe.json"))
     fix = f"choose from {some(known, 20)}" if known else "run wsimil fit, or name a model's folder"
     raise UsageError(f"there is no model {model}" if model else f"{workspace.root} has no model", fix)
+
+
+class _Metrics(Record, frozen=True):
+    cv: dict[str, dict[str, float | None]] = {}
+    test: dict[str, dict[str, float | None]] = {}
+
+
+def stored_metrics(folder: Path) -> list[Row]:
+    """The rows of `metrics.json`, as they were when the model was fitted."""
+    return [
+        {"model": folder.name, "split": split, "metric": metric, **estimate}
+        for split, metrics in _Metrics.load(folder / "metrics.json").model_dump().items()
+        for metric, estimate in metrics.items()
+    ]
 
 
 def check_name(name: str) -> str:

@@ -34,13 +34,28 @@ class TableEntry(Record, frozen=True):
     site: str
 
 
+Stamp = tuple[int, int]  # a file's size, and when it was last written
+
+
+class Untouched(Record, frozen=True):
+    """While a slide file and the slide or feature file behind it have these stamps, neither needs opening."""
+
+    stored: Stamp
+    origin: str
+    origin_stamp: Stamp
+
+
 class ModelInputs(Record, frozen=True):
     """`tables` and `options` are the cohort options that read the labels: those that name files, and the others."""
 
     workspace: str
+    target: str = ""
     tables: dict[str, Place]
     options: dict[str, Any]
     animals: Place | None = None  # the labels.csv that was found, unasked, beside labelled structures
     entries: dict[str, TableEntry]  # by slide
     tiles: dict[str, str]  # by slide, the key of its tiles, which covers its content, resolution and mask
+    untouched: dict[str, Untouched] = {}  # by slide
+    lesions: Place | None = None  # the outlines that `fit supervised` learned from
+    lesion_hashes: dict[str, str] = {}  # by slide
     unused: list[str]  # labelled slides that the workspace had, and the model did without

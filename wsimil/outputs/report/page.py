@@ -74,7 +74,7 @@ def report(
         "splits": {split: _figures(split, recipes, judged) for split in judged[name]},
         "learning": _image(draw_learning(members)) if members[0].history else None,
         "mistakes": _mistakes(results[0], workspace, device),
-        "studies": [_study(each) for each in as_paths(studies)],
+        "studies": [_study(each, folder) for each in as_paths(studies)],
         "methods": methods_paragraph(recipe),
     }
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -185,13 +185,14 @@ def _mistakes(results: Results, workspace: Workspace, device: str) -> dict[str, 
     }
 
 
-def _study(folder: Path) -> dict[str, Any]:
+def _study(folder: Path, model: Path) -> dict[str, Any]:
     try:
         with (folder / "tests.csv").open(encoding="utf-8", newline="") as stream:
             tests: Sequence[Row] = [{k: from_text(v) for k, v in row.items()} for row in csv.DictReader(stream)]
         return {
             "name": folder.name,
             "tests": tests,
+            "older": (folder / "tests.csv").stat().st_mtime < (model / "predictions.csv").stat().st_mtime,
             "plot": _embedded((folder / "boxplots.svg").read_bytes(), "svg+xml"),
         }
     except OSError as error:

@@ -60,7 +60,7 @@ def finish(
     recipe = recipe.model_copy(update={"decision": decision_rule(recipe, raw, threshold, cohort)})
     predictions = [each._replace(probabilities=calibrated(recipe, each.fold, each.probabilities)) for each in raw]
     _save_predictions(folder, recipe, predictions)
-    record_inputs(recipe, roster).save(folder / FILE_NAME, folder)
+    record_inputs(recipe, roster, request.file_stamps, request.annotations).save(folder / FILE_NAME, folder)
     _take_encoders(folder, recipe.members, cohort.workspace)
     _describe(folder, recipe, predictions, cohort, request)
 
@@ -74,7 +74,7 @@ def refresh(folder: Path, cohort: Cohort, request: Request) -> None:
         if recipe.slides != stored.slides:
             _save_predictions(folder, recipe, predictions)
         _describe(folder, recipe, predictions, cohort, request)
-    inputs = record_inputs(recipe, request.roster)
+    inputs = record_inputs(recipe, request.roster, request.file_stamps, request.annotations)
     if not (folder / FILE_NAME).exists() or ModelInputs.load(folder / FILE_NAME) != inputs:
         inputs.save(folder / FILE_NAME, folder)
 

@@ -15,6 +15,7 @@ from wsimil.models.weights import State
 from wsimil.specs import RecipeName, SelectSpec
 from wsimil.store.keys import Method
 from wsimil.store.model_folder import Ancestor, Member
+from wsimil.store.model_inputs import Stamp
 from wsimil.store.workspace import PathLike
 
 
@@ -33,6 +34,7 @@ class Request:
     annotations: PathLike | None  # of lesions
     encoder: str | None
     weights: PathLike | None
+    file_stamps: Mapping[str, Stamp]  # of the slide files, from before the roster read them
 
     def accept(self, *names: str) -> None:
         """Refuse the options, among those that only some models take, that would have no effect."""
