@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from wsimil.store.model_folder import Record
 
 FILE_NAME = "inputs.json"
@@ -55,7 +57,7 @@ class ModelInputs(Record, frozen=True):
     animals: Place | None = None  # the labels.csv that was found, unasked, beside labelled structures
     entries: dict[str, TableEntry]  # by slide
     tiles: dict[str, str]  # by slide, the key of its tiles, which covers its content, resolution and mask
-    untouched: dict[str, Untouched] = {}  # by slide
+    untouched: dict[str, Untouched] = Field(default_factory=dict)  # by slide
     lesions: Place | None = None  # the outlines that `fit supervised` learned from
-    lesion_hashes: dict[str, str] = {}  # by slide
+    lesion_hashes: dict[str, str] = Field(default_factory=dict)  # by slide
     unused: list[str]  # labelled slides that the workspace had, and the model did without
