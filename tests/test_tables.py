@@ -130,7 +130,7 @@ def test_workbook_numbers_and_errors(save):
         ("slide,label\na,#REF!\n", "line 2: .* Excel error"),
         ("slide,label\n1.23457E+11,x\n", "line 2: a spreadsheet rounded"),
         ("slide,label,patient\na,x,\n", "line 2: slide a has no patient"),
-        ("slide,label,split\na,x,tset\n", "line 2: 'tset' is not a split"),
+        ("slide,label,split\na,x,tset\n", "line 2: .*unclear whether 'tset' should train"),
         ("slide,label,Label\na,x,y\n", "could both be the label"),
         ("slide,class,diagnosis\na,x,y\n", "could both be the label.*--target"),
         ("slide,slide_id,label\na,b,y\n", "could both be the slide"),

@@ -29,6 +29,7 @@ class Cohort:
     event: str | None  # the column, if it was named
     pending: PendingSplit
     patients_known: bool
+    narrowed: bool  # whether --where, or the files that were named, leave out labelled slides of the workspace
     notes: tuple[str, ...]  # what a reader of results on this cohort must know
     geometries: tuple[dict[str, Any], ...]  # that imported feature files state
 

@@ -88,6 +88,7 @@ def form_cohort(roster: Roster, needs: Method, options: CohortOptions) -> Cohort
         event=split.event,
         pending=PendingSplit(workspace, target, path, frozen, split, roster.table, choices, signatures),
         patients_known=not unknown_patients,
+        narrowed=bool(roster.notes),
         notes=(*unknown_patients, *conflict_notes(copies, roster.labels), *missing, *roster.notes),
         geometries=geometries,
     )

@@ -69,7 +69,7 @@ def held_out_rows(table: Table, conditions: Sequence[str], used: Collection[int]
             cell = row.cells[column]
             raise table.error(
                 row.line,
-                f"{cell!r} is not a split that wsimil knows, and {table.columns[column]!r} may mark test rows",
+                f"column {table.columns[column]!r} may mark test rows, and it is unclear whether {cell!r} should train",
                 "name the test rows with --test COLUMN=VALUE, pass --test none if there are none, "
                 "or write train or test in a column called split",
             )

@@ -37,7 +37,7 @@ class Roster:
     lost: dict[str, str]
     label_options: CohortOptions  # with which `labels_from` reads the same labels again
     table: Path | None  # the table that those options name columns of
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # on how the cohort was narrowed
 
 
 def one_workspace(paths: Sequence[Path]) -> Workspace:
