@@ -61,7 +61,7 @@ def test_exit_codes_and_one_line_errors(monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_without_a_gpu(embedded):
-    done = run("embed", "--device", "cuda")
+    done = run("embed", "--device", "cuda", "--force")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "sees no GPU; pass --device cpu" in done.stderr
 

@@ -119,6 +119,7 @@ def test_mim_on_slide_bags_starts_tba_and_keeps_test_patients_out():
     write_table([row | {"split": "test" * (row["patient"] < "p006")} for row in rows])
     with pytest.raises(LeakError, match=r"early was pretrained on the test slides p000\.0"):
         wsimil.fit("tba", init="early", settings=QUICK)
+    wsimil.fit("mean", settings={"epochs": 1})
     write_table([row | {"split": ""} for row in rows])  # the frozen split still knows them
     found = record(wsimil.pretrain_mim(epochs=8, settings=MIM))
     assert {seen.slide for seen in found.lineage[0].slides} == {r["slide"] for r in rows if r["patient"] >= "p006"}

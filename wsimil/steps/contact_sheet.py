@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ _SHEET_PX = 32_000_000
 _CELL_RANGE_PX = (160, 384)
 _MARGIN_PX = 6
 _LINE_PX = 16
-_FONT_PX = 13
+_FONT_PX = 12
 _RED = (200, 30, 30)
 
 
@@ -88,10 +89,10 @@ def _draw(listed: list[Entry], workspace: Workspace) -> bytes:
     box = (width - 2 * _MARGIN_PX, 3 * width // 4 - 2 * _MARGIN_PX)
     height = box[1] + 2 * _MARGIN_PX + 2 * _LINE_PX
     columns = max(2, math.ceil(math.sqrt(len(shown))))
-    header = 2 * _LINE_PX
+    header = 3 * _LINE_PX
     sheet = Image.new("RGB", (columns * width, header + math.ceil(len(shown) / columns) * height), "white")
     draw = ImageDraw.Draw(sheet)
-    font = ImageFont.load_default(_FONT_PX)
+    font = _font()
     draw.text((_MARGIN_PX, _MARGIN_PX), _title(listed, len(shown)), "black", font)
     pictures = each(lambda entry: _thumbnail(workspace.thumbnail_path(entry.slide), box), shown, cores())
     for number, (entry, loading) in enumerate(pictures):
@@ -110,10 +111,16 @@ def _draw(listed: list[Entry], workspace: Workspace) -> bytes:
     return stream.getvalue()
 
 
+def _font() -> ImageFont.FreeTypeFont:
+    """Matplotlib's, which has the accents that Pillow's own lacks. Importing Matplotlib would slow `tile` down."""
+    path = distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return ImageFont.truetype(str(path), _FONT_PX)
+
+
 def _title(listed: list[Entry], shown: int) -> str:
     doubtful = sum(entry.doubt > 1 for entry in listed)
     title = f"Slides: {len(listed):,}. Failed or doubtful, and framed in red: {doubtful:,}."
-    title += " Tissue is outlined in green, and tiles in blue."
+    title += "\nTissue is outlined in green, and tiles in blue."
     return title if shown == len(listed) else f"{title} The first {shown:,} are shown."
 
 
@@ -126,7 +133,7 @@ def _thumbnail(path: Path, box: tuple[int, int]) -> Image.Image | None:
         return None
 
 
-def _shortened(text: str, width_px: int, font: ImageFont.ImageFont | ImageFont.FreeTypeFont) -> str:
+def _shortened(text: str, width_px: int, font: ImageFont.FreeTypeFont) -> str:
     length_px = font.getlength(text)
     if length_px <= width_px:
         return text

@@ -65,8 +65,6 @@ def embed(
     kind = SelectedEmbedSettings if selected else EmbedSettings
     earlier = kind.of(workspace)
     choice = EncoderChoice.of(workspace, earlier, encoder, weights, input_px, fp8, force)
-    if choice.method and not choice.options:
-        log.info("Continuing with the workspace's encoder, %s", choice.method.notes["encoder"])
     rows_of = SelectedRows(workspace, target) if selected else None
     if rows_of:
         paths = filter(rows_of.covers, paths)
@@ -89,6 +87,8 @@ def embed(
         from wsimil.steps.embedding.embedder import Embedder
 
         chosen = pick_device(device)
+        if method and not choice.options:
+            log.info("Continuing with the workspace's encoder, %s", method.notes["encoder"])
         model = once("encoder", choice.load)
         runner = once("runner", lambda: Runner(model, chosen, batch_size, choice.fp8))
         if choice.fp8 and not runner.fp8:

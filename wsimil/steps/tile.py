@@ -113,7 +113,8 @@ def tile(
         outcome = spread(tile, options | {"slides": slides, "detector": detector}, Outcome())
         update_contact_sheet(workspace)
         return outcome
-    log.info("Tiles are %s", describe(settings, workspace))
+    if settings != TileSettings():
+        log.info("Tiles are %s", describe(settings, workspace))
     tiler = Tiler(workspace, settings.spec, resolutions, force, settings.regions, supplied, own_masks=masks is None)
     tally = Tally("tile", settings.remembering(workspace, on_done))
     outcome = for_each_slide(tiler, slides, workspace, tally, "Tiling", workers or cores())
