@@ -39,6 +39,13 @@ def test_a_second_target_gets_a_name_of_its_own(caplog):
     assert "The model mean-er-status predicts er status (a, b)" in caplog.text
 
 
+def test_part_of_a_cohort_does_not_displace_the_model_of_all_of_it():
+    import_cohort(patients=12)
+    part = sorted(Path("wsimil-store/slides").iterdir())[:-2]
+    names = [wsimil.fit("mean", files, folds=2, settings=BRIEF).name for files in (part, None, part, None)]
+    assert names == ["mean", "mean", "mean-subset", "mean"]
+
+
 def test_two_targets_that_are_fitted_at_once_keep_both_models():
     two_targets()
     options = {"folds": 2, "settings": BRIEF}

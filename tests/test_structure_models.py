@@ -117,7 +117,9 @@ def test_labels_survive_a_new_segmentation_and_follow_corrections(tubules, encod
     wsimil.embed(encoder=encoder)
     found = wsimil.fit("mean", name="found", settings=QUICK)
     assert_labels_are_the_drawn_ones(found)
-    assert not wsimil.evaluate([drawn, found]).comparisons
+    with pytest.raises(UsageError, match="drawn is stale"):
+        wsimil.evaluate([drawn, found])
+    assert not wsimil.evaluate([drawn, found], allow_stale=True).comparisons
 
 
 @pytest.mark.parametrize("columns", [("x", "y"), ("Centroid X µm", "Centroid Y µm")])

@@ -186,7 +186,8 @@ class FitJob:
         return folder
 
     def _name(self) -> str:
-        purpose = Purpose(self._plan.cohort.target, self._plan.cohort.apart)
+        cohort = self._plan.cohort
+        purpose = Purpose(cohort.target, cohort.apart, cohort.narrowed)
         return model_name(self._given_name, self._request.architecture, purpose, self._workspace)
 
     def _publish(self, name: str) -> Path:
@@ -202,7 +203,9 @@ class FitJob:
                 refresh(folder, plan.cohort, self._request)
                 return folder
             if self._given_name is None and name != architecture:
-                log.info("%s is a model of another target or split, so this one is called %s", architecture, name)
+                log.info(
+                    "%s is a model of another target, split or cohort, so this one is called %s", architecture, name
+                )
             if not self._force:
                 _reuse_members(folder, staged, training_key)
             members = _train(plan, self._seeds, staged)

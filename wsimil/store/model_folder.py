@@ -148,6 +148,7 @@ class Recipe(Record, frozen=True):
     knows_familiar: bool = False
     notes: list[str] = []
     cohort_notes: list[str] = []  # those that can change while the weights do not
+    narrowed: bool = False  # to part of the workspace's labelled slides
     patient_column: str | None = None  # as given by --patient
     patients_known: bool | None = None  # early models do not say
     geometries: list[dict[str, Any]] = []  # the tile sizes and resolutions that imported features state

@@ -26,7 +26,7 @@ from wsimil.store.model_folder import find_model
 from wsimil.store.workspace import PathLike, Workspace
 
 FORMATS = ("png", "svg")
-_CROPPED_BY_QUPATH = (".mrxs", ".scn")
+_CROPPED_BY_QUPATH = ("mirax", "leica")
 
 
 def export_heatmaps(
@@ -101,9 +101,10 @@ def export_geojson(
     """
 
     def write(map: SlideMap) -> Iterator[Path]:
-        if map.path is None and map.source.lower().endswith(_CROPPED_BY_QUPATH):
+        if map.path is None and map.scanner.startswith(_CROPPED_BY_QUPATH):
             raise SlideError(
-                f"{map.source} is gone, and QuPath measures from its bounds", "run wsimil tile on its new place"
+                f"the slide {map.slide} is gone, and QuPath measures from its bounds",
+                "run wsimil tile on its new place",
             )
         name = map.slide if slide_id(map.slide) == map.slide else f"{map.slide}.svs"  # `a.tif` would come back as `a`
         path, content = Path(output, fitted_name(name, ".geojson")), as_qupath(map, slide_origin(map.path), hot)

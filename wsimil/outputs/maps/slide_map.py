@@ -62,7 +62,7 @@ class SlideMap:
     scores: Scores | None = None
     classified: Classified | None = None
     caption: str = ""  # the label and the prediction, and whose they are
-    source: str = ""  # where the slide was when it was tiled
+    scanner: str = ""  # its format's vendor, and then its device
     stale: bool = False  # the model's inputs have changed since it was fitted
 
     @classmethod
@@ -72,14 +72,14 @@ class SlideMap:
         if tiles.method.of_structures:
             assert source
             layout = file.layout(tiles) if tiles.method.kind == "tiles" else Layout(file.structures(tiles), None, None)
-            return cls(file.slide, path, (source.width, source.height), source.mpp, layout, source=source.source)
+            return cls(file.slide, path, (source.width, source.height), source.mpp, layout, scanner=source.scanner)
         grid, in_microns = _grid(file, tiles), bool(tiles.details.get("in_microns"))
         if source is None:
             width, height = np.ceil(grid.corners.max(0) + grid.side).astype(int).tolist()
             return cls(file.slide, None, (width, height), 1.0 if in_microns else tiles.details["mpp"], grid, in_microns)
         if in_microns:
             grid = Grid(np.rint(grid.corners / source.mpp).astype(np.int64), grid.side / source.mpp)
-        return cls(file.slide, path, (source.width, source.height), source.mpp, grid, source=source.source)
+        return cls(file.slide, path, (source.width, source.height), source.mpp, grid, scanner=source.scanner)
 
     @classmethod
     def latest(cls, file: SlideFile) -> Self:

@@ -89,6 +89,7 @@ def _of_cohort(cohort: Cohort, roster: Roster) -> dict[str, Any]:
     return {
         "slides": seen_slides(cohort),
         "event": cohort.event,
+        "narrowed": cohort.narrowed,
         "cohort_notes": notes,
         "patient_column": roster.label_options.get("patient"),
         "patients_known": cohort.patients_known,

@@ -10,10 +10,21 @@ from wsimil.store.workspace import Workspace
 
 
 class Purpose(NamedTuple):
-    """A model replaces only one that has the same."""
+    """What a model is for. It replaces only a model of the same target and split, and no larger cohort."""
 
     target: str
     apart: str | None
+    narrowed: bool  # to part of the labelled slides
+
+    def suffix_beside(self, holder: "Purpose") -> str:
+        """What tells this model from the one that has the architecture's name."""
+        suffix = name_for_target("", self.target) if self.target != holder.target else ""
+        if self.apart != holder.apart:
+            suffix += f"-apart-{self.apart}" if self.apart else "-ordinary"
+        return suffix + "-subset" if self.narrowed else suffix
+
+    def may_replace(self, other: "Purpose") -> bool:
+        return other in (self, self._replace(narrowed=True))
 
 
 def model_name(given: str | None, architecture: str, purpose: Purpose, workspace: Workspace) -> str:
@@ -26,22 +37,14 @@ def model_name(given: str | None, architecture: str, purpose: Purpose, workspace
                 "choose another --name",
             )
         return given
-    split = f"-apart-{purpose.apart}" if purpose.apart else "-ordinary"
-    with_target = name_for_target(architecture, purpose.target)
-    unique = f"{with_target}-{digest(purpose)[:6]}"  # ER+ and ER- have one suffix
-    names = [architecture, architecture + split, with_target, with_target + split, unique]
-    owners = {name: _purpose_of(name, workspace) for name in names}
-    for name, owner in owners.items():
-        if owner == purpose:
-            return name
-    holder = owners[architecture]
-    if holder is None:
+    holder = _purpose_of(architecture, workspace)
+    if holder is None or purpose.may_replace(holder):
         return architecture
-    if holder.target == purpose.target:
-        wanted = [architecture + split]
-    else:
-        wanted = [with_target + split] if purpose.apart else [with_target, with_target + split]
-    return next((name for name in wanted if owners[name] is None), unique)
+    name = architecture + purpose.suffix_beside(holder)
+    owner = _purpose_of(name, workspace)
+    if owner is None or purpose.may_replace(owner):
+        return name
+    return f"{name}-{digest(purpose)[:6]}"  # ER+ and ER- have one suffix
 
 
 def name_for_target(name: str, target: str) -> str:
@@ -54,4 +57,4 @@ def _purpose_of(name: str, workspace: Workspace) -> Purpose | None:
         recipe = Recipe.load(workspace.models / name / "recipe.json")
     except StoreError:
         return None
-    return Purpose(recipe.target, recipe.apart)
+    return Purpose(recipe.target, recipe.apart, recipe.narrowed)
