@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wsimil.machine import cores
 from wsimil.parallel import each
+from wsimil.progress import log
 from wsimil.store.atomic import write_bytes
 from wsimil.store.pictures import free_path, signed
 from wsimil.store.settings import readable_files
@@ -22,6 +23,8 @@ from wsimil.store.workspace import Workspace
 DOUBTFUL_INK = 0.01
 DOUBTFUL_OUT_OF_FOCUS = 0.2
 
+_SMALL_COHORT = 100
+_SHARE_OF_COHORT = 0.05
 _MOST_SLIDES = 2000
 _SHEET_PX = 32_000_000
 _CELL_RANGE_PX = (160, 384)
@@ -39,18 +42,28 @@ class Entry(NamedTuple):
     caption: str
 
 
-def update_contact_sheet(workspace: Workspace) -> Path:
-    """Draw it again if a thumbnail or a failure has come or gone since it was drawn."""
+def update_contact_sheet(workspace: Workspace, slides_in_run: int) -> Path | None:
+    """Draw it again if a thumbnail or a failure has come or gone since it was drawn. None if there is none.
+
+    A run on a few slides of a large cohort only removes the outdated sheet, or a job for each would read them all.
+    """
     path = free_path(workspace.root, "contact-sheet")
-    if _is_current(path, workspace) or not os.access(workspace.root, os.W_OK):
-        return path
-    with workspace.lock("contact-sheet"):
-        started_ns = time.time_ns()
-        listed = entries(workspace)
-        if listed:
-            write_bytes(path, signed(_draw(listed, workspace), path.name), workspace.scratch)
-            os.utime(path, ns=(started_ns, started_ns))  # what another shard has tiled meanwhile is then newer
-    return path
+    if not _is_current(path, workspace) and os.access(workspace.root, os.W_OK):
+        with workspace.lock("contact-sheet"):
+            if len(workspace.slide_paths()) <= max(_SMALL_COHORT, slides_in_run / _SHARE_OF_COHORT):
+                _save(path, workspace)
+            else:
+                path.unlink(missing_ok=True)
+                log.info("Run wsimil tile with no arguments to draw the cohort's contact sheet")
+    return path if path.exists() else None
+
+
+def _save(path: Path, workspace: Workspace) -> None:
+    started_ns = time.time_ns()
+    listed = entries(workspace)
+    if listed:
+        write_bytes(path, signed(_draw(listed, workspace), path.name), workspace.scratch)
+        os.utime(path, ns=(started_ns, started_ns))  # what another shard has tiled meanwhile is then newer
 
 
 def entries(workspace: Workspace) -> list[Entry]:

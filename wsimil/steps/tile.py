@@ -111,16 +111,22 @@ def tile(
         settings = tissue_settings(earlier, workspace, grid, masks, slide_mpp, detector)
     if is_spread(shard, ray):
         outcome = spread(tile, options | {"slides": slides, "detector": detector}, Outcome())
-        update_contact_sheet(workspace)
+        if ray is not None:  # its workers leave that to the command
+            _show(outcome, workspace)
         return outcome
     if settings != TileSettings():
         log.info("Tiles are %s", describe(settings, workspace))
     tiler = Tiler(workspace, settings.spec, resolutions, force, settings.regions, supplied, own_masks=masks is None)
     tally = Tally("tile", settings.remembering(workspace, on_done))
     outcome = for_each_slide(tiler, slides, workspace, tally, "Tiling", workers or cores())
-    if not is_worker() and (sheet := update_contact_sheet(workspace)).exists():
-        log.info("%d slides are tiled; check them in %s and %s", len(outcome.done), sheet, workspace.thumbnails)
+    if not is_worker():
+        _show(outcome, workspace)
     return outcome
+
+
+def _show(outcome: Outcome, workspace: Workspace) -> None:
+    sheet = update_contact_sheet(workspace, len(outcome.done) + len(outcome.failed))
+    log.info("%d slides are tiled; check them in %s", len(outcome.done), sheet or workspace.thumbnails)
 
 
 def _is_segmented(workspace: Workspace) -> bool:
