@@ -44,6 +44,7 @@ def later(request):
         for path in STORE.glob("wsimil-*.json") if request.param == "unrecorded" else ():
             path.unlink()
 
+    forget.keeps_records = request.param == "recorded"
     return forget
 
 
@@ -79,7 +80,10 @@ def test_a_refused_or_failed_run_changes_no_setting(encoder):
     wsimil.tile(add_slide("a"), size=128)
     wsimil.embed(encoder=encoder)
     before = versions()
+    add_mask("another")
     assert wsimil.tile("slides", mpp=0.1).failed
+    assert wsimil.tile("slides", masks="masks").failed
+    assert wsimil.ls()[0]["status"] == "embedded"
     for step, options in [
         (wsimil.tile, {"size": 64, "masks": "nowhere"}),
         (wsimil.tile, {"slides": "nowhere", "size": 64}),
@@ -155,15 +159,28 @@ def test_imported_features_are_not_displaced_by_the_default_encoder():
 def test_structures_are_found_and_tiled_as_before(later):
     for name in "ab":
         write_outlines(f"outlines/{name}.geojson", [(ellipse(640, 640, 300, 200), "")])
-    wsimil.segment(add_slide("a"), annotations="outlines")
+    Path("mpp.csv").write_text("slide,mpp\na,0.4\nb,0.4\n")
+    wsimil.segment(add_slide("a"), annotations="outlines", slide_mpp="mpp.csv")
     wsimil.tile(structures=True, size=32, max_side=4)
     expected = latest("tiles")
     later()
     wsimil.segment(add_slide("b"))
     wsimil.tile()
     assert latest("tiles") == expected
+    assert wsimil.ls()[1]["mpp"] == (0.4 if later.keeps_records else 0.5)
     wsimil.tile(max_side=0)
     assert latest("tiles").settings == expected.settings | {"max_side": None}
+
+
+def test_a_bare_segment_uses_the_workspaces_unet(tubules):
+    wsimil.segment(stored()[0].require_source(), model="tubules", keep_cut=True)
+    wsimil.segment()
+    expected = latest("regions")
+    assert expected.settings["keep_cut"]
+    shutil.rmtree(STORE / "models/tubules")
+    (STORE / "wsimil-segment.json").unlink()
+    assert wsimil.segment(stored()[0].require_source(), force=True).done
+    assert latest("regions") == expected
 
 
 def test_a_workspace_changes_its_detector_as_a_whole_or_not_at_all():

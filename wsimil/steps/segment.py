@@ -30,6 +30,7 @@ from wsimil.steps.resolutions import Resolutions, SlideMpp
 from wsimil.steps.sources import Found, for_each_slide, identify, slides_to_work_on
 from wsimil.steps.spreading.spread import is_spread, spread
 from wsimil.steps.spreading.worker import once
+from wsimil.steps.tile_settings import resolution_table, resolutions_of
 from wsimil.store.atomic import copy_file
 from wsimil.store.damage import mended_file
 from wsimil.store.keys import DRAWN, Method
@@ -70,12 +71,19 @@ def segment(
     """
     options = dict(locals())
     workspace = Workspace.at(store)
-    resolutions = Resolutions.of(slide_mpp)
+    earlier = SegmentSettings.of(workspace)
+    table = resolution_table(earlier.resolutions if earlier else None, workspace, slide_mpp)
+    resolutions = resolutions_of(table, workspace, slide_mpp)
     if is_spread(shard, ray, device):
         options["slides"] = slides_to_work_on(slides, workspace, resolutions, force)
         return spread(segment, options, Outcome())
     workers = workers or cores()
-    finder, settings = once("finder", lambda: _chosen_finder(model, annotations, keep_cut, workspace, device, workers))
+    if earlier and earlier.annotations and not (model or annotations):
+        annotations = earlier.annotations.find(workspace)
+        log.info("Continuing with the workspace's outlines, %s", annotations)
+    finder = once("finder", lambda: _chosen_finder(earlier, model, annotations, keep_cut, workspace, device, workers))
+    folder = Location.of(annotations, workspace) if annotations else None
+    settings = SegmentSettings(regions=finder.method, annotations=folder, resolutions=table)
     slides = slides_to_work_on(slides, workspace, resolutions, force)
     with workspace.in_use():
         if isinstance(finder, UnetFinder):
@@ -89,20 +97,17 @@ def segment(
 
 
 def _chosen_finder(
+    earlier: SegmentSettings | None,
     model: PathLike | None,
     annotations: PathLike | None,
     keep_cut: bool | None,
     workspace: Workspace,
     device: str,
     workers: int,
-) -> tuple["Finder", SegmentSettings]:
-    """What the options name, or else what the workspace used last."""
-    earlier = SegmentSettings.of(workspace)
+) -> "Finder":
+    """What the options name, or else the U-Net that the workspace used last."""
     if keep_cut is None:
         keep_cut = earlier is not None and earlier.regions.settings.get("keep_cut", False)
-    if earlier and earlier.annotations and not (model or annotations):
-        annotations = earlier.annotations.find(workspace)
-        log.info("Continuing with the workspace's outlines, %s", annotations)
     finder = named_finder(model, annotations, workspace, device, workers, keep_cut)
     if finder is None:
         if earlier is None:
@@ -110,8 +115,7 @@ def _chosen_finder(
         method = replace(earlier.regions, settings=earlier.regions.settings | {"keep_cut": keep_cut})
         log.info("Continuing with the workspace's U-Net, %s", method.notes["segmenter"])
         finder = UnetFinder(method, workspace.encoders / method.weights_name, device, workers)
-    folder = Location.of(annotations, workspace) if annotations else None
-    return finder, SegmentSettings(regions=finder.method, annotations=folder)
+    return finder
 
 
 class Finder(Protocol):

@@ -102,7 +102,7 @@ def tile(
     earlier = TileSettings.of(workspace) or TileSettings()
     grid = {"size_px": size, "mpp": mpp, "overlap": overlap, "min_tissue": min_tissue}
     settings = tissue_settings(earlier, workspace, grid, masks, slide_mpp, detector)
-    resolutions = resolutions_of(settings, workspace, slide_mpp)
+    resolutions = resolutions_of(settings.resolutions, workspace, slide_mpp)
     supplied = mask_files(settings, workspace, were_named=masks is not None)
     slides = slides_to_work_on(slides, workspace, resolutions, force)
     if has_old_detector(settings) and not is_worker():
@@ -118,7 +118,12 @@ def tile(
         log.info("Tiles are %s", describe(settings, workspace))
     tiler = Tiler(workspace, settings.spec, resolutions, force, settings.regions, supplied, own_masks=masks is None)
     tally = Tally("tile", settings.remembering(workspace, on_done))
+    failed_before = workspace.failures().keys()
     outcome = for_each_slide(tiler, slides, workspace, tally, "Tiling", workers or cores())
+    if not outcome.done and settings != earlier:  # the new settings are not adopted, so the earlier tiles stand
+        tiled = {path.stem for path in workspace.slide_paths()}
+        for slide in (outcome.failed.keys() & tiled) - failed_before:
+            workspace.clear_failure(slide, "tile")
     if not is_worker():
         _show(outcome, workspace)
     return outcome

@@ -30,10 +30,7 @@ def tissue_settings(
     changes: dict[str, Any] = {"spec": TileSpec.of(**earlier.spec.model_dump() | _given(grid))}
     if masks is not None:
         changes["masks"] = None if str(masks) == NONE else Location.of(masks, workspace)
-    if isinstance(slide_mpp, str | os.PathLike):
-        changes["resolutions"] = Location.of(slide_mpp, workspace)
-    elif isinstance(slide_mpp, Mapping):  # or the earlier table would override it in the next run
-        changes["resolutions"] = None
+    changes["resolutions"] = resolution_table(earlier.resolutions, workspace, slide_mpp)
     if detector is not None:
         if not 1 <= detector <= TISSUE.version:
             raise UsageError(f"there is no --detector {detector}", f"give 1 to {TISSUE.version}")
@@ -72,10 +69,17 @@ def mask_files(settings: TileSettings, workspace: Workspace, were_named: bool) -
     return find_masks(folder) if were_named or folder.is_dir() else {}
 
 
-def resolutions_of(settings: TileSettings, workspace: Workspace, slide_mpp: SlideMpp) -> Resolutions:
+def resolution_table(earlier: Location | None, workspace: Workspace, slide_mpp: SlideMpp) -> Location | None:
+    """The table to remember. After a mapping there is none, or it would override the mapping in the next run."""
+    if isinstance(slide_mpp, str | os.PathLike):
+        return Location.of(slide_mpp, workspace)
+    return None if isinstance(slide_mpp, Mapping) else earlier
+
+
+def resolutions_of(remembered: Location | None, workspace: Workspace, slide_mpp: SlideMpp) -> Resolutions:
     """A table is remembered, for as long as it exists. A number is not, since it may not hold for new slides."""
     given = Resolutions.of(slide_mpp)
-    table = settings.resolutions.find(workspace) if settings.resolutions else None
+    table = remembered.find(workspace) if remembered else None
     if table and table.is_file() and not given.by_slide:
         return Resolutions(Resolutions.of(table).by_slide, given.fallback)
     return given

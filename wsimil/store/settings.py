@@ -122,6 +122,7 @@ class SegmentSettings(Settings, frozen=True):
 
     regions: Method
     annotations: Location | None = None
+    resolutions: Location | None = None
 
     @classmethod
     def _of_slides(cls, workspace: Workspace) -> Self | None:

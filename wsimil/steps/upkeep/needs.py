@@ -1,9 +1,11 @@
 """Which stored results something still needs."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from wsimil.cohort.selection import Selection
+from wsimil.errors import StoreError
 from wsimil.steps.embedding.choice import Memo
 from wsimil.steps.upkeep.originals import Originals
 from wsimil.store.keys import Method
@@ -60,9 +62,11 @@ def needed_weights(workspace: Workspace, originals: Originals, in_use: set[str])
     if segmenting := SegmentSettings.recorded(workspace):
         needed |= weights_of([segmenting.regions])
     for path in workspace.encoders.glob("named-????????????????.json"):
-        encoder = Memo.load(path).encoder
-        if encoder.weights_name not in needed and not originals.has_weights(encoder):
-            needed.add(encoder.weights_name)
+        with suppress(StoreError):  # embed writes a damaged one again
+            encoder = Memo.load(path).encoder
+            name = encoder.weights_name
+            if name not in needed and (workspace.encoders / name).exists() and not originals.has_weights(encoder):
+                needed.add(name)
     return needed
 
 
