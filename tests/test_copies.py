@@ -61,6 +61,16 @@ def test_copies_are_found_among_sections_of_one_shape(sections, form):
     assert sets_of(map(image_signature, [*sections, IMAGE_COPIES[form](sections[2])])) == [["s02", "s06"]]
 
 
+def test_scattered_fragments_on_a_large_slide_are_recognised(sections):
+    slides = np.full((3, 1500, 1500, 3), 243, np.uint8)
+    for slide, section in zip(slides, sections, strict=False):
+        for corner, side in ((50, 100), (700, 60), (1400, 50)):
+            fragment = cv2.resize(section, (side, side), interpolation=cv2.INTER_AREA)
+            slide[corner : corner + side, corner : corner + side] = fragment
+    copy = cv2.imdecode(cv2.imencode(".jpg", slides[1])[1], 1)
+    assert sets_of(map(image_signature, [*slides, copy])) == [["s01", "s03"]]
+
+
 def test_blank_and_featureless_slides_have_no_signature():
     blank = np.full((300, 300, 3), 240, np.uint8)
     assert image_signature(blank) == image_signature(np.zeros((1, 1, 3), np.uint8)) == ""
