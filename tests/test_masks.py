@@ -143,7 +143,7 @@ def write_cohort(draw, count=12):
     write_table([{"slide": f"s{number}", "label": ("normal", "tumor")[number % 2]} for number in range(count)])
 
 
-def test_a_model_fitted_in_masks_predicts_with_or_without_them(encoder, caplog):
+def test_a_model_fitted_in_masks_predicts_with_or_without_them(encoder):
     def draw(seed, tumor):
         return draw_section(512, 2, Disc(256, 256, 400), Disc(64, 256, 150) if tumor else None, seed)
 
@@ -164,9 +164,8 @@ def test_a_model_fitted_in_masks_predicts_with_or_without_them(encoder, caplog):
     held_out = {row["slide"]: row["p_tumor"] for row in wsimil.export_predictions()}
     before = versions()
     assert p_tumor("slides/s1.svs") == pytest.approx(held_out["s1"], abs=1e-3)
-    assert "has no mask" not in caplog.text
-    detected = p_tumor("new.svs")
-    assert "new.svs has no mask, so its tissue is detected" in caplog.text
+    detected = p_tumor("new.svs", masks="none")
+    assert "fitted in masks, and new has none" in p_tumor("new.svs")
     assert "no file for new" in p_tumor("new.svs", masks="masks")
     paint("masks/new.png", np.ones_like(RING))
     assert p_tumor("new.svs", masks="masks") == pytest.approx(detected, abs=1e-3)

@@ -1,11 +1,11 @@
-"""Tissue masks on drawn overviews of 4 x 4 mm, where the right answer is known."""
+"""Tissue and ink on synthetic overviews of 4 x 4 mm, where the right answer is known."""
 
 import cv2
 import numpy as np
 import pytest
 
 from wsimil.errors import SlideError
-from wsimil.slides.tissue import tissue_mask
+from wsimil.slides.tissue import detect_tissue
 
 MPP, SIDE = 8.0, 512
 GLASS = (243, 242, 245)
@@ -29,7 +29,9 @@ PENS = {
     "green": (35, 135, 85),
     "black": (28, 28, 32),
     "red": (220, 30, 40),
+    "purple-black": (55, 28, 50),
 }
+STAIN_LIKE_PENS = {"violet": (105, 40, 160), "pink": (230, 60, 150), "orange": (240, 130, 40), "brown": (110, 65, 35)}
 THIN_PENS = {"blue": (130, 155, 215), "green": (165, 210, 190), "black": (120, 120, 122), "red": (235, 125, 130)}
 BACKGROUNDS = [
     (255, 255, 255),
@@ -73,6 +75,19 @@ def scan(image, noise=1.0, quality=90):
     return cv2.imdecode(jpeg, cv2.IMREAD_COLOR)[..., ::-1]
 
 
+def tissue_mask(overview, mpp):
+    return detect_tissue(overview, mpp).tissue
+
+
+def kept_pixels(overview, version=2):
+    """The pixels in tiles of 128 µm that are a quarter tissue and free of ink."""
+    detection = detect_tissue(overview, MPP, version)
+    corners = np.argwhere(np.ones((SIDE // 16, SIDE // 16)))[:, ::-1] * 16
+    enough = detection.tissue.reshape(SIDE // 16, 16, -1, 16).mean(axis=(1, 3)) >= 0.25
+    kept = enough & detection.free_of_ink(corners, 16, (SIDE, SIDE)).reshape(enough.shape)
+    return kept.repeat(16, axis=0).repeat(16, axis=1)
+
+
 def assert_finds(overview, tissue):
     """All of `tissue` is found, and nothing further than half a tile from it."""
     mask = tissue_mask(overview, MPP)
@@ -108,6 +123,58 @@ def test_fat_is_kept():
     mask = tissue_mask(scan(image), MPP)
     assert mask[disc(256, 256, 118)].mean() > 0.98
     assert not mask[~disc(256, 256, 140) & ~disc(70, 70, 60)].any()
+
+
+def specks(spacing_px, radius_px, where):
+    """Dots on a jittered grid."""
+    rng = np.random.default_rng(2)
+    places = np.argwhere(np.ones((SIDE // spacing_px,) * 2)) * spacing_px
+    dots = np.zeros((SIDE, SIDE), np.uint8)
+    for x, y in (places + rng.integers(0, spacing_px, places.shape)).tolist():
+        cv2.circle(dots, (x, y), radius_px, 1, -1)
+    return (dots > 0) & where
+
+
+def test_fat_that_shows_only_where_its_membranes_meet_is_kept():
+    image = stain(blank(), specks(10, 1, SECTION), (236, 222, 234))
+    kept = kept_pixels(scan(image, quality=95))
+    assert kept[disc(256, 256, 115)].mean() > 0.9
+    assert not kept[~disc(256, 256, 160)].any()
+
+
+@pytest.mark.parametrize("name", ["crowded nuclei", "blue haematoxylin", "eosin", "trichrome green"])
+def test_the_scattered_cells_of_a_smear_are_tiled(name):
+    cells = specks(32, 1, disc(256, 256, 220))
+    kept = kept_pixels(scan(stain(blank(), cells, STAINS[name])))
+    assert kept[cells].mean() > 0.9
+    assert kept[disc(256, 256, 220)].mean() < 0.8  # the bare glass between them is not
+
+
+def test_scattered_dust_is_not_a_smear():
+    dust = specks(32, 1, disc(256, 256, 220))
+    assert not kept_pixels(scan(stain(blank(), dust, (130, 130, 132)))).any()
+
+
+def test_tinted_glass_and_a_dirty_coverslip_edge_are_not_tiled():
+    rows = np.indices((SIDE, SIDE))[0]
+    image = ink(blank(), (rows > 10) & (rows < 60), (205, 195, 175))
+    image = stain(image, specks(14, 2, (rows > 15) & (rows < 55)), (190, 170, 135))
+    image = ink(image, (rows > 70) & (rows < 76), (70, 70, 68))
+    image = ink(image, (rows > 440) & (rows < 480), (241, 235, 226))
+    kept = kept_pixels(scan(stain(image, SECTION, STAINS["pale haematoxylin"])))
+    assert kept[SECTION].mean() > 0.95
+    assert (~disc(256, 256, 155))[kept].mean() < 0.05
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_small_biopsy_on_a_black_canvas_is_found(version):
+    biopsy = line((200, 256), (300, 256), 30)
+    overview = np.zeros((SIDE, SIDE, 3), np.uint8)
+    overview[224:288, 160:352] = scan(stain(blank(), biopsy, EOSIN))[224:288, 160:352]
+    detection = detect_tissue(overview, MPP, version)
+    assert detection.tissue[biopsy].mean() > 0.97
+    assert detection.tissue.sum() < 1.3 * biopsy.sum()
+    assert not detection.ink_share
 
 
 def test_small_fragments_are_kept():
@@ -153,7 +220,7 @@ def test_dust_and_the_edge_of_the_coverslip_are_not_tissue():
     assert_finds(scan(stain(stain(blank(), SECTION, EOSIN), dirt, (130, 130, 132))), SECTION)
 
 
-@pytest.mark.parametrize("colour", [*PENS.values(), *THIN_PENS.values()], ids=str)
+@pytest.mark.parametrize("colour", [*PENS.values(), *THIN_PENS.values(), *STAIN_LIKE_PENS.values()], ids=str)
 @pytest.mark.parametrize("name", ["eosin", "blue haematoxylin"])
 def test_a_ring_of_ink_around_the_tissue_is_left_out(colour, name):
     ring = disc(256, 256, 220) & ~disc(256, 256, 180)
@@ -170,9 +237,39 @@ def test_a_dot_of_ink_is_left_out(pen):
 def test_a_stroke_across_tissue_takes_only_what_it_covers(pen, reach):
     ends = (256 - reach, 256), (256 + reach, 256)
     stroke = line(*ends, 30)
-    mask = tissue_mask(scan(ink(stain(blank(), SECTION, EOSIN), stroke, PENS[pen])), MPP)
-    assert mask[stroke].mean() < 0.01
-    assert mask[SECTION & ~line(*ends, 56)].mean() > 0.99
+    overview = scan(ink(stain(blank(), SECTION, EOSIN), stroke, PENS[pen]))
+    assert not kept_pixels(overview)[stroke].any()
+    assert tissue_mask(overview, MPP)[SECTION & ~line(*ends, 30 + 2 * 25)].mean() > 0.99  # the margin is under 200 µm
+
+
+@pytest.mark.parametrize("pen", ["blue", "navy", "red"])
+def test_a_blot_on_the_tissue_is_left_out(pen):
+    blot = disc(300, 230, 45)
+    kept = kept_pixels(scan(ink(stain(blank(), SECTION, EOSIN), blot, PENS[pen])))
+    assert not kept[blot].any()
+    assert kept[disc(256, 256, 120) & ~disc(300, 230, 95)].all()
+
+
+def test_the_ink_share_is_of_the_area_that_is_tissue_or_ink():
+    section = stain(blank(), SECTION, EOSIN)
+    stroke = line((60, 60), (450, 60), 50)
+    expected = stroke.sum() / (stroke | SECTION).sum()
+    assert detect_tissue(scan(ink(section, stroke, PENS["blue"])), MPP).ink_share == pytest.approx(expected, abs=0.06)
+    assert detect_tissue(scan(section), MPP).ink_share == 0
+
+
+def test_version_1_still_gives_the_tiles_that_stored_models_were_trained_on():
+    stroke = line((60, 60), (450, 60), 50)
+    crossing = line((30, 256), (480, 256), 30)
+    image = ink(ink(stain(blank(), SECTION, EOSIN), stroke, PENS["purple-black"]), crossing, PENS["blue"])
+    overview = image.round().astype(np.uint8)
+    assert kept_pixels(overview, version=1)[stroke].mean() > 0.9
+    assert detect_tissue(overview, MPP, version=1).tissue.sum() == pytest.approx(67377, abs=20)
+
+
+def test_a_later_version_is_refused():
+    with pytest.raises(SlideError, match="version 3"):
+        detect_tissue(scan(blank()), MPP, version=3)
 
 
 def test_a_vessel_full_of_blood_is_kept():
@@ -181,9 +278,10 @@ def test_a_vessel_full_of_blood_is_kept():
     assert_finds(scan(image), SECTION)
 
 
-def test_fluorescence_is_not_passed_off_as_brightfield():
+@pytest.mark.parametrize("glow", [(30, 0, 0), (20, 230, 40), (40, 60, 220)], ids=str)
+def test_fluorescence_is_not_passed_off_as_brightfield(glow):
     with pytest.raises(SlideError, match="fluorescence"):
-        tissue_mask(scan(blank((2, 2, 2)) + SECTION[..., None] * (30, 0, 0)), MPP)
+        tissue_mask(scan(blank((2, 2, 2)) + disc(256, 256, 130)[..., None] * glow), MPP)
 
 
 @pytest.mark.parametrize("mpp", [2, 16, 32])

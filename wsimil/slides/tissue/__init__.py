@@ -2,6 +2,5 @@
 
 from wsimil.slides.tissue.detection import Detection, detect_tissue
 from wsimil.slides.tissue.focus import out_of_focus_share
-from wsimil.slides.tissue.version_1 import tissue_mask
 
-__all__ = ["Detection", "detect_tissue", "out_of_focus_share", "tissue_mask"]
+__all__ = ["Detection", "detect_tissue", "out_of_focus_share"]

@@ -50,3 +50,14 @@ def enlarged(mask: Pixels, step: int, shape: tuple[int, ...]) -> Pixels:
     """Undo `shrunk` for an image of `shape`."""
     large = cv2.resize(mask, None, fx=step, fy=step, interpolation=cv2.INTER_NEAREST)[: shape[0], : shape[1]]
     return cv2.copyMakeBorder(large, 0, shape[0] - large.shape[0], 0, shape[1] - large.shape[1], cv2.BORDER_REPLICATE)
+
+
+def stretched(mask: Pixels, shape: tuple[int, ...]) -> Pixels:
+    """`mask`, covering the same area in an image of `shape`."""
+    return cv2.resize(mask, (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def seeded(mask: NDArray[np.bool_], seeds: NDArray[np.bool_], least: float) -> NDArray[np.bool_]:
+    """The connected parts of `mask` that hold at least `least` pixels of `seeds`."""
+    count, parts = cv2.connectedComponents(mask.view(np.uint8))
+    return mask & (np.bincount(parts[seeds], minlength=count) >= least)[parts]

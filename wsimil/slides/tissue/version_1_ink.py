@@ -1,4 +1,4 @@
-"""Find pen marks on an overview of a slide.
+"""The pen marks that version 1 of tissue detection finds.
 
 Colour alone cannot tell blue ink from haematoxylin, red ink from blood, or green ink from a trichrome. So each patch
 of a pen's colour must also look like ink, in more ways the closer that colour is to a stain's.

@@ -1,0 +1,54 @@
+"""Pen ink and dirty glass, as the network sees them."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsimil.slides.tissue.morphology import Pixels, seeded, shrunk
+from wsimil.slides.tissue.network import NETWORK_MPP, OUTPUT_STRIDE, artefact_logits
+
+CELL_UM = NETWORK_MPP * OUTPUT_STRIDE
+MOST_CELLS = 1024  # along a side, which is 65 mm. A larger image is seen more coarsely
+# An artefact extends as far as it is possible, provided that it is sure in enough cells.
+POSSIBLE_INK_LOGIT = -1.0
+POSSIBLE_DIRT_LOGIT = -1.5
+SURE_LOGIT = 1.5
+SURE_RED_LOGIT = 4.0  # a vessel full of blood looks much like a red pen's mark
+SURE_INK_CELLS = 4
+SURE_DIRT_CELLS = 20
+MARGIN_CELLS = 1  # ink lies above the plane of focus, so it tints the tissue beside it
+
+
+@dataclass(frozen=True)
+class Artefacts:
+    """Masks of the whole slide, in cells of about `CELL_UM`."""
+
+    ink: NDArray[np.bool_]
+    near_ink: NDArray[np.bool_]
+    dirt: NDArray[np.bool_]  # bare glass that is not clear: a coverslip's edge, a bubble's rim, a shadow or a tint
+
+
+def find_artefacts(balanced: Pixels, mpp: float) -> Artefacts:
+    """Find them on `balanced` [H, W, 3], an RGB image at `mpp` µm/px whose glass is white."""
+    image = _at_network_scale(balanced, mpp)
+    ink_logits, dirt_logits = np.moveaxis(artefact_logits(image), -1, 0)
+    sure_ink = ink_logits > np.where(_blood_coloured(shrunk(image, OUTPUT_STRIDE)), SURE_RED_LOGIT, SURE_LOGIT)
+    ink = seeded(ink_logits > POSSIBLE_INK_LOGIT, sure_ink, SURE_INK_CELLS)
+    dirt = seeded(dirt_logits > POSSIBLE_DIRT_LOGIT, dirt_logits > SURE_LOGIT, SURE_DIRT_CELLS)
+    margin = np.ones((2 * MARGIN_CELLS + 1,) * 2, np.uint8)
+    return Artefacts(ink, cv2.dilate(ink.view(np.uint8), margin) > 0, dirt)
+
+
+def _blood_coloured(image: Pixels) -> NDArray[np.bool_]:
+    """Red or pink, but not so pure a red as only ink is."""
+    red, green, blue = cv2.split(image.astype(np.int16))
+    return (red > 120) & (red > green + 30) & (red > blue) & (blue >= green) & (green > red // 6)
+
+
+def _at_network_scale(image: Pixels, mpp: float) -> Pixels:
+    cells_per_px = min(mpp / CELL_UM, MOST_CELLS / max(image.shape[:2]))
+    height, width = (OUTPUT_STRIDE * max(1, round(side * cells_per_px)) for side in image.shape[:2])
+    step = max(1, round(1 / (OUTPUT_STRIDE * cells_per_px)))  # averaging whole blocks is several times faster
+    return cv2.resize(shrunk(image, step), (width, height), interpolation=cv2.INTER_LINEAR)
