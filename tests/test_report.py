@@ -49,9 +49,6 @@ def test_a_structure_model_brings_its_sizes_and_its_study(tubules, page):  # noq
     show(page, wsimil.report())
     assert page.locator(".study tr").count() == 7 and page.get_by_alt_text("Balanced accuracy by size").count() == 1
     assert "found by a U-Net (test_resnet, 6 µm/px)" in page.inner_text("#methods")
-    assert "older than the model" not in page.inner_text("body")
-    wsimil.fit("tba", settings=TINY_TBA | QUICK, threshold="argmax")
-    assert "this study is older than the model" in wsimil.report().read_text()
 
 
 def test_a_copied_model_of_three_classes_with_test_slides_needs_no_workspace():

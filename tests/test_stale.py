@@ -160,6 +160,14 @@ def test_corrected_outlines_make_a_model_of_structures_stale(tubules):
         wsimil.evaluate()
 
 
+def test_a_report_marks_a_study_that_is_older_than_its_model(tubules):
+    wsimil.fit("mean", settings=BRIEF)
+    wsimil.study(wsimil.predict("study").rows, groups="animals.csv", control="vehicle")
+    assert "older than the model" not in wsimil.report().read_text()
+    wsimil.fit("mean", settings=BRIEF, threshold="argmax")
+    assert "this study is older than the model" in wsimil.report().read_text()
+
+
 def test_the_table_is_found_from_anywhere_and_after_the_project_has_moved(rows, monkeypatch):
     Path("moved").mkdir()
     for name in ("bags", "labels.csv", "wsimil-store"):
