@@ -63,7 +63,7 @@ def test_a_copied_model_of_three_classes_with_test_slides_needs_no_workspace():
     for fact in (
         "the 4 highest and 4 lowest",
         "normal, a or b by NcIEMIL",
-        "up to 4 epochs",
+        " 4 epochs",
         "60 slides of 45 patients",
         "9 slides were held out",
         "2 seeds",

@@ -100,7 +100,7 @@ def record_inputs(recipe: Recipe, roster: Roster, stamps: Mapping[str, Stamp], l
         workspace=str(root.resolve()),
         target=recipe.target,
         tables=tables,
-        animals=animals and Place.of(animals, root),
+        animals=Place.of(animals, root) if animals else None,
         options=options,
         entries={slide: entries[slide] for slide in slides},
         tiles={slide: tiles.key for slide in slides if (tiles := roster.files[slide].find(recipe.tiles))},

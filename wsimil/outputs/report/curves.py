@@ -65,11 +65,12 @@ def draw_learning(members: Sequence[Member]) -> "Figure":
     """A line for each fold, of its first seed."""
     from matplotlib.ticker import MaxNLocator
 
-    with new_figure(6.6, 2.5) as figure:
-        panels = figure.subplots(1, 2, sharey=True)
-        for axes, (figure_name, title) in zip(
-            panels, {"train_loss": "Training", "loss": "Validation"}.items(), strict=True
-        ):
+    titles = {"train_loss": "Training"}
+    if any(epoch.get("loss") is not None for member in members for epoch in member.history):
+        titles["loss"] = "Validation"
+    with new_figure(1.2 + 2.7 * len(titles), 2.5) as figure:
+        panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+        for axes, (figure_name, title) in zip(panels, titles.items(), strict=True):
             for member in (each for each in members if each.seed == members[0].seed):
                 losses = np.array([epoch.get(figure_name) for epoch in member.history], float)
                 axes.plot(

@@ -85,7 +85,10 @@ def _model(recipe: Recipe) -> Iterator[str]:
         yield f"The aggregator read their features from {_encoder(member.features)}."
     if recipe.architecture in ("scorer", "supervised"):
         top = recipe.options["top"]
-        model += ", in the mean over " + (f"its {top} highest-scoring tiles" if top else "all tiles")
+        if top is None:
+            model += ", by its highest-scoring tile or the mean over all tiles, as chosen within each training fold"
+        else:
+            model += ", in the mean over " + (f"its {top} highest-scoring tiles" if top else "all tiles")
     yield {
         "classes": f"Each {recipe.bag} was classified as {_listed(recipe.classes, 'or')} by {model}.",
         "grades": f"Each {recipe.bag} was graded as {_listed(recipe.classes, 'or')} by {model}, with an ordinal loss.",
@@ -100,17 +103,21 @@ def _model(recipe: Recipe) -> Iterator[str]:
             else f"a rate chosen from {_listed([f'{r:g}' for r in rate], 'and')} on validation data"
         )
         weighted = ", with classes weighing equally" * (training["balance"] != "none")
+        stops_early = training.get("early_stopping", True)
+        length = f"up to {training['epochs']}" if stops_early else training["epochs"]
         yield (
             f"It was trained with {_OPTIMIZERS[training['optimizer']]} ({rate}, "
             f"weight decay {training['weight_decay']:g}, "
-            f"batches of {training['batch_size']}) for up to {training['epochs']} epochs{weighted}."
+            f"batches of {training['batch_size']}) for {length} epochs{weighted}."
         )
         extras = ["features standardised on the training fold"] * training.get("standardize", False)
         extras += [f"label smoothing of {training['smoothing']:g}"] * bool(training["smoothing"] and not recipe.numeric)
         extras += [f"an epoch chosen by validation {training['monitor'].replace('_', ' ')}"] * (
-            training["monitor"] != "last"
+            stops_early and training["monitor"] != "last"
         )
         yield from [f"Training used {_listed(extras, 'and')}."] * bool(extras)
+        if recipe.selection and training.get("scorer_weight", 0) != 0:
+            yield "Its logits were averaged with the scorer's own prediction."
     for ancestor in recipe.ancestors:
         slides = f", trained on {len(ancestor.slides)} slides" * bool(ancestor.slides)
         yield f"It builds on {ancestor.name}{slides}{' without class labels' * ancestor.label_free}."
