@@ -77,7 +77,9 @@ def test_prune_keeps_what_models_and_selections_need():
     assert kept.items() <= snapshot().items()
     before = versions()
     wsimil.fit("abmil", features="noise", **options)
-    assert (snapshot(model).items() <= kept.items(), versions()) == (True, before)
+    changed = {path.name for path, content in snapshot(model).items() if kept[path] != content}
+    assert changed <= {"inputs.json"}  # which notes the slide files' sizes and dates
+    assert versions() == before
     assert wsimil.fit("ncie", features="selected", **options).is_dir()
 
 
