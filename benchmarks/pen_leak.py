@@ -73,15 +73,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pen", type=Path)
     images = [image for image in read_pen_images(parser.parse_args().pen) if image.held_out]
-    header("Version", "Crops", "AUC")
-    for version in (1, 2):
+    header("Version", "Crops", "AUC (95% interval)")
+    for version in (2, 1):
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             write_bags(images, version, folder)
             store = folder / "store"
             crops = wsimil.import_features(folder / "bags", store=store, encoder="resnet18").done
             model = wsimil.fit("abmil", store=store, labels=folder / "labels.csv")
-            row(version, len(crops), wsimil.evaluate(model, store=store).metrics)
+            auc = next(each for each in wsimil.evaluate(model, store=store).metrics if each["metric"] == "auc")
+            row(version, len(crops), "{value:.2f} ({low:.2f} to {high:.2f})".format(**auc))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsimil.slides.tissue.morphology import Pixels, seeded, shrunk
+from wsimil.slides.tissue.morphology import Pixels, filled, seeded, shrunk
 from wsimil.slides.tissue.network import NETWORK_MPP, OUTPUT_STRIDE, artefact_logits
 
 CELL_UM = NETWORK_MPP * OUTPUT_STRIDE
@@ -15,9 +15,10 @@ MOST_CELLS = 1024  # along a side, which is 65 mm. A larger image is seen more c
 POSSIBLE_INK_LOGIT = -1.0
 POSSIBLE_DIRT_LOGIT = -1.5
 SURE_LOGIT = 1.5
-SURE_RED_LOGIT = 4.0  # a vessel full of blood looks much like a red pen's mark
+SURE_RED_LOGIT = 5.0  # a vessel full of blood looks much like a red pen's mark
 SURE_INK_CELLS = 4
 SURE_DIRT_CELLS = 20
+FLAKE_UM = 500  # a smaller hole in a mark is where ink has flaked off, and is seldom clean
 MARGIN_CELLS = 1  # ink lies above the plane of focus, so it tints the tissue beside it
 
 
@@ -38,7 +39,8 @@ def find_artefacts(balanced: Pixels, mpp: float) -> Artefacts:
     ink = seeded(ink_logits > POSSIBLE_INK_LOGIT, sure_ink, SURE_INK_CELLS)
     dirt = seeded(dirt_logits > POSSIBLE_DIRT_LOGIT, dirt_logits > SURE_LOGIT, SURE_DIRT_CELLS)
     margin = np.ones((2 * MARGIN_CELLS + 1,) * 2, np.uint8)
-    return Artefacts(ink, cv2.dilate(ink.view(np.uint8), margin) > 0, dirt)
+    near_ink = filled(cv2.dilate(ink.view(np.uint8), margin), FLAKE_UM, CELL_UM) > 0
+    return Artefacts(ink, near_ink, dirt)
 
 
 def _blood_coloured(image: Pixels) -> NDArray[np.bool_]:
