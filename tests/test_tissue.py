@@ -272,6 +272,13 @@ def test_a_later_version_is_refused():
         detect_tissue(scan(blank()), MPP, version=3)
 
 
+@pytest.mark.parametrize("colour", [(106, 60, 152), (80, 38, 130), (50, 18, 98)], ids=str)
+def test_a_long_dark_lymph_node_is_kept(colour):
+    node = line((110, 400), (250, 260), 130) | line((250, 260), (400, 100), 90)
+    overview = scan(cv2.GaussianBlur(stain(blank(), node, colour, texture=0.08), (0, 0), 1.5))
+    assert tissue_mask(overview, MPP)[node].mean() > 0.97
+
+
 def test_a_vessel_full_of_blood_is_kept():
     vessel = line((170, 256), (340, 256), 30)
     image = stain(stain(blank(), SECTION & ~vessel, EOSIN), vessel, STAINS["blood"], texture=0.03)

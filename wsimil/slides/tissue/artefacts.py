@@ -15,7 +15,8 @@ MOST_CELLS = 1024  # along a side, which is 65 mm. A larger image is seen more c
 POSSIBLE_INK_LOGIT = -1.0
 POSSIBLE_DIRT_LOGIT = -1.5
 SURE_LOGIT = 1.5
-SURE_RED_LOGIT = 5.0  # a vessel full of blood looks much like a red pen's mark
+SURE_STAIN_LIKE_LOGIT = 5.0  # blood looks much like a red pen's mark, and a dark lymph node like a violet one's
+LIKELY_VIOLET_LOGIT = 3.5
 SURE_INK_CELLS = 4
 SURE_DIRT_CELLS = 20
 FLAKE_UM = 500  # a smaller hole in a mark is where ink has flaked off, and is seldom clean
@@ -35,18 +36,24 @@ def find_artefacts(balanced: Pixels, mpp: float) -> Artefacts:
     """Find them on `balanced` [H, W, 3], an RGB image at `mpp` µm/px whose glass is white."""
     image = _at_network_scale(balanced, mpp)
     ink_logits, dirt_logits = np.moveaxis(artefact_logits(image), -1, 0)
-    sure_ink = ink_logits > np.where(_blood_coloured(shrunk(image, OUTPUT_STRIDE)), SURE_RED_LOGIT, SURE_LOGIT)
-    ink = seeded(ink_logits > POSSIBLE_INK_LOGIT, sure_ink, SURE_INK_CELLS)
+    ink = _ink(ink_logits, shrunk(image, OUTPUT_STRIDE))
     dirt = seeded(dirt_logits > POSSIBLE_DIRT_LOGIT, dirt_logits > SURE_LOGIT, SURE_DIRT_CELLS)
     margin = np.ones((2 * MARGIN_CELLS + 1,) * 2, np.uint8)
     near_ink = filled(cv2.dilate(ink.view(np.uint8), margin), FLAKE_UM, CELL_UM) > 0
     return Artefacts(ink, near_ink, dirt)
 
 
-def _blood_coloured(image: Pixels) -> NDArray[np.bool_]:
-    """Red or pink, but not so pure a red as only ink is."""
-    red, green, blue = cv2.split(image.astype(np.int16))
-    return (red > 120) & (red > green + 30) & (red > blue) & (blue >= green) & (green > red // 6)
+def _ink(logits: Pixels, colours: Pixels) -> NDArray[np.bool_]:
+    """The network's marks, asking more of those cells whose `colours` H&E could have given."""
+    red, green, blue = cv2.split(colours.astype(np.int16))
+    bloody = (red > 120) & (red > green + 30) & (red > blue) & (blue >= green) & (green > red // 6)
+    purple = (blue > 85) & (blue >= red) & (red > green + 15) & (red > blue // 4)
+    sure = logits > np.where(bloody | purple, SURE_STAIN_LIKE_LOGIT, SURE_LOGIT)
+    # A mark that touches crowded nuclei must not spread through them.
+    nuclei = purple & (blue > red + 20) & (blue > 1.9 * green)
+    likely = cv2.dilate((logits > LIKELY_VIOLET_LOGIT).view(np.uint8), np.ones((5, 5), np.uint8)) > 0
+    possible = (logits > POSSIBLE_INK_LOGIT) & (likely | ~nuclei)
+    return seeded(possible, sure & possible, SURE_INK_CELLS)
 
 
 def _at_network_scale(image: Pixels, mpp: float) -> Pixels:

@@ -20,6 +20,7 @@ OUTPUT_STRIDE = 2
 LEVELS = 4
 WEIGHTS = Path(__file__).with_name("network.npz")
 _BAND_PX = 2048  # this many output pixels are computed at once, so that their windows stay in the CPU's cache
+_SINGLE_THREAD_PRODUCTS = 2**18  # OpenBLAS starts no threads for a matrix product up to this size
 _DENSITY = np.log((255 + 16) / (np.arange(256, dtype=np.float32) + 16))  # the offset keeps black finite
 
 
@@ -62,6 +63,17 @@ def _layer(features: Activations, name: str, stride: int = 1) -> Activations:
     rows = max(1, _BAND_PX // width)
     for top in range(0, height, rows):
         band = result[top : top + rows].reshape(-1, weight.shape[1])
-        np.matmul(windows[top : top + rows].reshape(len(band), -1), weight, out=band)
+        _multiply(windows[top : top + rows].reshape(len(band), -1), weight, out=band)
     result += _weights()[f"{name}.bias"]
     return np.maximum(result, 0, out=result)
+
+
+def _multiply(rows: Activations, weight: Activations, out: Activations) -> None:
+    """`rows @ weight`, a few rows at a time.
+
+    Slides are tiled in parallel already. On a busy machine, the threads of BLAS made tiling six times slower.
+    """
+    group = _SINGLE_THREAD_PRODUCTS // weight.size
+    whole = len(rows) // group * group
+    np.matmul(rows[:whole].reshape(-1, group, rows.shape[1]), weight, out=out[:whole].reshape(-1, group, out.shape[1]))
+    np.matmul(rows[whole:], weight, out=out[whole:])
