@@ -125,6 +125,15 @@ class TrainSpec(LoopSpec):
     shift: NonNegativeFloat = 0.5  # deviation of the random offset that each bag gets in training
     # By default 0.5, but 0 where a class is normal, because the one tile that shows a lesion must stay.
     tile_dropout: float | None = Field(None, ge=0, lt=1)
+    min_tiles: NonNegativeInt = 0  # that tile dropout leaves of a bag
+    early_stopping: bool = True  # without it, the validation bags are trained on too, and the last epoch is kept
+    # The weight of the scorer's own prediction in the model's logits. None lets each fold's scorer decide.
+    scorer_weight: float | None = Field(0.0, ge=0, le=1)
+
+    def keyed(self) -> dict[str, Any]:
+        """What a model records and is keyed by. Optional steps that are off do not enter it."""
+        optional = {"min_tiles", "early_stopping", "scorer_weight"}
+        return self.model_dump(exclude=optional) | self.model_dump(include=optional, exclude_defaults=True)
 
 
 class PixelSpec(LoopSpec):

@@ -1,9 +1,12 @@
 """The tile scorer: a linear head on embeddings, whose class logits rank a bag's tiles without its label."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 from wsimil.models.aggregators.base import suspicion
+from wsimil.models.weights import State
 
 _ROWS_AT_ONCE = 1024  # keeps the float32 copy in the processor's cache
 
@@ -20,9 +23,25 @@ def project(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class Scorer(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor, has_normal: bool) -> None:
+    """A `diffuse` scorer has learned that the label shows throughout the tissue, and not in a bag's best tiles."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, has_normal: bool, diffuse: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias, self.has_normal = nn.Buffer(weight), nn.Buffer(bias), has_normal
+        self.weight = nn.Buffer(weight)
+        self.bias = nn.Buffer(bias)
+        self.has_normal = has_normal
+        self.diffuse = diffuse
+
+    @classmethod
+    def from_state(cls, state: State, has_normal: bool) -> Self:
+        return cls(state["weight"], state["bias"], has_normal, diffuse="diffuse" in state)
+
+    def state(self) -> dict[str, Tensor]:
+        """What is stored of it."""
+        state = {"weight": self.weight, "bias": self.bias}
+        if self.diffuse:
+            state["diffuse"] = torch.tensor(True)
+        return state
 
     def forward(self, features: Tensor) -> Tensor:
         return project(features, self.weight, self.bias)
@@ -39,9 +58,9 @@ def support(logits: Tensor, label: int, has_normal: bool) -> Tensor:
     return logits[:, label] - (logits[:, 0] if has_normal else logits.logsumexp(1))
 
 
-def pooled_tiles(has_normal: bool) -> int:
+def pooled_tiles(lesions: bool) -> int:
     """How many of a bag's best tiles speak for it: one lesion tile is enough, but a subtype is in all (0)."""
-    return 1 if has_normal else 0
+    return 1 if lesions else 0
 
 
 def most_suspicious(logits: Tensor, top: int, has_normal: bool) -> Tensor:

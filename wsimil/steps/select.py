@@ -1,7 +1,7 @@
 """`select`: freeze the split, train a scorer per fold, and score every tile with each."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from wsimil.errors import UsageError
 from wsimil.machine import cores
 from wsimil.models.device import pick_device
 from wsimil.models.scorer import Scorer
-from wsimil.models.weights import load_weights, save_weights, weights_hash
+from wsimil.models.weights import State, load_weights, save_weights, weights_hash
 from wsimil.parallel import each
 from wsimil.progress import log, meter
 from wsimil.specs import FinetuneSpec, RecipeName, SelectSpec, Strategy
@@ -30,6 +30,7 @@ from wsimil.store.model_folder import Member
 from wsimil.store.slide_file import SlideFile
 from wsimil.store.writer import commit
 from wsimil.training import weak
+from wsimil.training.crossfit import FoldScorers
 from wsimil.training.feed import BagSource, read_bag
 from wsimil.training.lessons import TileSource, WeakLesson
 from wsimil.training.linear import train_ridge_scorers
@@ -101,15 +102,25 @@ def select(
             )
         cohort.freeze()
         record.save(path, cohort.workspace.scratch)
+    if run.cohort.task == "classes" and cohort.has_normal:
+        _say_where_the_label_shows([load_scorer(cohort, key, fold) for fold in range(cohort.folds)])
     whole = sum(sum(file.require(basis).count for file in bag.files) <= spec.tiles for bag in cohort.bags)
     rest = "" if cohort.bag == "structure" else f"; {whole} of {len(cohort.bags)} bags have no more"
     log.info("Selected up to %d tiles of each bag%s", spec.tiles, rest)
     return Outcome([file.path for file in cohort.files])
 
 
+def _say_where_the_label_shows(scorers: list[Scorer]) -> None:
+    diffuse = sum(scorer.diffuse for scorer in scorers)
+    log.info(
+        "The scorers look for lesions in %d folds, and for a signal throughout the tissue in %d",
+        len(scorers) - diffuse,
+        diffuse,
+    )
+
+
 def load_scorer(cohort: Cohort, scorers: str, fold: int) -> Scorer:
-    state = load_weights(scorer_path(cohort, scorers, fold))
-    return Scorer(state["weight"], state["bias"], cohort.ranks_upwards)
+    return Scorer.from_state(load_weights(scorer_path(cohort, scorers, fold)), cohort.ranks_upwards)
 
 
 @dataclass
@@ -128,20 +139,22 @@ class _Run:
     def _unfinished(self) -> list[int]:
         return [fold for fold in range(self.cohort.folds) if not scorer_path(self.cohort, self.key, fold).exists()]
 
-    def _heads(self, features: Method, folds: list[int]) -> list[Scorer]:
+    def _heads(self, features: Method, folds: list[int]) -> Iterator[State]:
+        """What is stored of the scorers of each of `folds`."""
         source = BagSource.of(self.cohort, features, self.device)
         if self.cohort.task != "classes":
-            return train_ridge_scorers(source, self.cohort, folds)
-        return weak.train_scorers(source, self.cohort, folds, self.seed)
+            return (scorer.state() for scorer in train_ridge_scorers(source, self.cohort, folds))
+        return (heads.state() for heads in weak.train_heads(source, self.cohort, folds, self.seed))
 
-    def _save(self, fold: int, scorer: Scorer) -> None:
-        save_weights(scorer.state_dict(), scorer_path(self.cohort, self.key, fold), self.folder)
+    def _save(self, fold: int, state: State) -> None:
+        save_weights(state, scorer_path(self.cohort, self.key, fold), self.folder)
 
     def train_heads(self) -> list[Method]:
         """Scorers on the stored embeddings. Gives the embeddings that each fold's reads."""
-        if self._unfinished():
-            for fold, scorer in enumerate(self._heads(self.basis, list(range(self.cohort.folds)))):
-                self._save(fold, scorer)
+        folds = self._unfinished()
+        if folds:
+            for fold, state in zip(folds, self._heads(self.basis, folds), strict=True):
+                self._save(fold, state)
         return [self.basis] * self.cohort.folds
 
     def finetune(self, spec: FinetuneSpec) -> list[Method]:
@@ -162,16 +175,20 @@ class _Run:
         )
         record = self.folder / f"fold{fold}.json"
         if not record.exists():
-            head = self._heads(self.basis, [fold])[0].cpu() if spec.warm else None
+            head = None
+            if spec.warm:
+                (state,) = self._heads(self.basis, [fold])
+                head = Scorer.from_state(state, self.cohort.has_normal).cpu()
             method, scorer = extractors.train(self.seed, fold, partial(self._lesson, spec, head), head)
             if not spec.warm:
-                self._save(fold, scorer)
+                self._save(fold, scorer.state())
             Member(seed=self.seed, fold=fold, scored=method).save(record, self.folder)
         extractors.checkpoint(self.seed, fold).unlink(missing_ok=True)
         (method,) = Member.load(record).methods
         self.cohort = with_embeddings(self.cohort, self.cohort.bags, method, self.device, self.workers)
         if fold in self._unfinished():
-            self._save(fold, self._heads(method, [fold])[0])
+            (state,) = self._heads(method, [fold])
+            self._save(fold, state)
         return method
 
     def _lesson(
@@ -184,13 +201,17 @@ class _Run:
         return lesson
 
     def store_scores(self, scored: list[Method], force: bool) -> Method:
-        """Give each slide a row of scores per fold."""
-        scorers = [load_scorer(self.cohort, self.key, fold).to(self.device) for fold in range(self.cohort.folds)]
-        hashes = [weights_hash(scorer.state_dict()) for scorer in scorers]
+        """Give each slide a row of scores per fold, from a scorer that did not see its patient."""
+        cohort = self.cohort
+        states = [load_weights(scorer_path(cohort, self.key, fold)) for fold in range(cohort.folds)]
+        folds = [FoldScorers(state, cohort, fold, self.seed, self.device) for fold, state in enumerate(states)]
+        groups = {file.slide: bag.group for bag in cohort.bags for file in bag.files}
+        hashes = [weights_hash(state) for state in states]
         method = Method("scores", 1, {"target": self.cohort.target, "scorers": digest(self.key, hashes)}, self.basis)
 
         def score(file: SlideFile) -> None:
             features = {kind.id: read_bag([file], kind).features.to(self.device) for kind in unique(scored)}
+            scorers = [fold.of_group(groups[file.slide]) for fold in folds]
             rows = [scorer.scores(features[kind.id]) for scorer, kind in zip(scorers, scored, strict=True)]
             result = file.require(self.basis).child(method)
             commit(file, [(result, {"scores": torch.stack(rows).cpu().numpy()})], [result])

@@ -1,6 +1,6 @@
 """A trained model, loaded: its folds' scorers and classifiers, applied to slide files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from wsimil.cohort.bags import structure_name
 from wsimil.cohort.selection import select_rows
-from wsimil.models.aggregators.base import Shape
+from wsimil.models.aggregators.base import Shape, suspicion
+from wsimil.models.blend import Blend
 from wsimil.models.classifier import Classifier
-from wsimil.models.scorer import Scorer, most_suspicious
+from wsimil.models.scorer import Scorer, most_suspicious, pooled_tiles
 from wsimil.models.weights import load_weights, under
 from wsimil.stats.trust import calibrated
 from wsimil.store.keys import Method
@@ -30,6 +31,7 @@ class Ensemble:
         self.folder, self.recipe, self.device = folder, recipe, device
         self._loaded: dict[int, tuple[Scorer | None, Classifier | None]] = {}
         self._units: dict[int, Tensor | None] = {}
+        self._blends: dict[int, Blend] = {}
 
     def members_of(self, folds: Sequence[int] | set[int]) -> list[int]:
         return [index for index, member in enumerate(self.recipe.members) if member.fold in folds]
@@ -69,11 +71,14 @@ class Ensemble:
         if np.isin(rows, present).mean() > _AGREEMENT and spec.strategy != "random":  # devices round near ties apart
             rows = present[select_rows(scores.mean(0)[present], spec, name)]
         tiles = read_selected(files, features, rows).to(self.device)
-        logits = (
-            _run(self._load(i)[1], [tiles.select(own[rows], spec, name)])[0]
-            for i, own in zip(members, scores, strict=True)
-        )
-        return [self._answers(index, each).cpu().numpy() for index, each in zip(members, logits, strict=True)]
+        answers = []
+        for index, own in zip(members, scores, strict=True):
+            scorer, classifier = self._load(index)
+            assert scorer
+            logits, _ = _run(classifier, [tiles.select(own[rows], spec, name)])
+            tile_logits = scorer(bag[self.recipe.members[index].scored].features)
+            answers.append(self._answers(index, self._blended(index, logits, [tile_logits])).cpu().numpy())
+        return answers
 
     @torch.no_grad()
     def tile_scores(self, files: Sequence[SlideFile], members: Sequence[int]) -> NDArray[np.float64]:
@@ -89,17 +94,27 @@ class Ensemble:
 
     def _probabilities(self, index: int, bag: "_Bag") -> Tensor:
         member, (scorer, classifier) = self.recipe.members[index], self._load(index)
-        if scorer and not classifier:
-            logits, top = scorer(bag[member.scored].features), self.recipe.options["top"]
-            best = (most_suspicious(logits[rows], top, scorer.has_normal) for rows in bag.rows(member.scored).values())
+        if not scorer:
+            return self._answers(index, _run(classifier, bag.parts(member.features))[0])
+        logits = scorer(bag[member.scored].features)
+        by_bag = {name: logits[rows] for name, rows in bag.rows(member.scored).items()}
+        if not classifier:
+            top = self.recipe.options["top"]
+            if top is None:
+                top = pooled_tiles(not scorer.diffuse)
+            best = (most_suspicious(each, top, scorer.has_normal) for each in by_bag.values())
             return torch.stack([self._answers(index, each).mean(0) for each in best])
-        parts = bag.parts(member.features)
-        if scorer and (selection := self.recipe.selection):
-            scores, spans = scorer.scores(bag[member.scored].features).cpu().numpy(), bag.rows(member.scored).items()
-            parts = [
-                part.select(scores[rows], selection, name) for part, (name, rows) in zip(parts, spans, strict=True)
-            ]
-        return self._answers(index, _run(classifier, parts)[0])
+        assert self.recipe.selection
+        scores = suspicion(logits, scorer.has_normal).cpu().numpy()
+        spans = zip(bag.parts(member.features), bag.rows(member.scored).items(), strict=True)
+        parts = [part.select(scores[rows], self.recipe.selection, name) for part, (name, rows) in spans]
+        return self._answers(index, self._blended(index, _run(classifier, parts)[0], by_bag.values()))
+
+    def _blended(self, index: int, logits: Tensor, tile_logits: Iterable[Tensor]) -> Tensor:
+        """The aggregator's `logits` [B, C], with the scorer's own prediction from each bag's `tile_logits`."""
+        if index not in self._blends:
+            return logits
+        return torch.stack([self._blends[index](*bag) for bag in zip(logits, tile_logits, strict=True)])
 
     def _answers(self, index: int, logits: Tensor) -> Tensor:
         """Probabilities [N, C], or under a numeric task predictions [N, 1]."""
@@ -112,9 +127,10 @@ class Ensemble:
             recipe, member = self.recipe, self.recipe.members[index]
             state, scorer, classifier = member_weights(self.folder, member), None, None
             if head := under("scorer", state):
-                scorer = Scorer(
-                    head["weight"], head["bias"], recipe.has_normal or (recipe.ranks_upwards and len(head["bias"]) == 2)
-                ).to(self.device)
+                has_normal = recipe.has_normal or (recipe.ranks_upwards and len(head["bias"]) == 2)
+                scorer = Scorer.from_state(head, has_normal).to(self.device)
+            if blend := under("blend", state):
+                self._blends[index] = Blend(**blend).to(self.device)
             if weights := under("classifier", state):
                 dim, rank = weights["standardizer.directions"].shape
                 selected = recipe.selection.tiles if recipe.selection else None

@@ -59,13 +59,20 @@ class Tiles(NamedTuple):
     def to(self, device: torch.device) -> "Tiles":
         return Tiles._make(None if part is None else part.to(device) for part in self)
 
-    def thinned(self, dropout: float) -> "Tiles":
-        """Without a random share of its tiles. The rest keep their order."""
-        if not dropout:
-            return self
+    def thinned(self, dropout: float, fewest: int = 0, keep_best: bool = False) -> "Tiles":
+        """Without a random share of its tiles, but with at least the `fewest`. The rest keep their order.
+
+        With `keep_best`, the highest-scoring tiles make up half of those that stay.
+        """
         count = len(self.features)
-        rows = torch.randperm(count, device=self.features.device)[: math.ceil(count * (1 - dropout))].sort().values
-        return self.rows(rows)
+        if not dropout or count <= fewest:
+            return self
+        kept = max(fewest, math.ceil(count * (1 - dropout)))
+        order = torch.randperm(count, device=self.features.device)
+        if keep_best and self.suspicion is not None:
+            order[self.suspicion.topk(math.ceil(kept / 2)).indices] = -1
+            order = order.argsort()
+        return self.rows(order[:kept].sort().values)
 
     def select(self, scores: NDArray[np.float32], spec: SelectSpec, bag: str) -> "Tiles":
         """The selection that `scores` [N] give, in rank order."""

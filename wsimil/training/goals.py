@@ -64,8 +64,9 @@ class Goal:
         bags = (self._cohort.bags[index] for index in members)
         return np.array([(*(bag.value or (bag.label,)), 1)[:2] for bag in bags], float).reshape(-1, 2)
 
-    def examples(self, role: str, as_numbers: bool = False) -> Examples:
-        cohort, members = self._cohort, self._cohort.members(self._fold, role)
+    def examples(self, *roles: str, as_numbers: bool = False) -> Examples:
+        cohort = self._cohort
+        members = [index for role in roles for index in cohort.members(self._fold, role)]
         if not (cohort.numeric or as_numbers):
             return Examples(members, [cohort.bags[index].label for index in members], cohort.task)
         values = self._raw(members)

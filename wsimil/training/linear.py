@@ -13,7 +13,8 @@ from wsimil.cohort.dealers import TRAIN, VALIDATION
 from wsimil.models.scorer import Scorer
 from wsimil.training.feed import BagSource
 from wsimil.training.goals import Goal, value_losses
-from wsimil.training.weak import minimise
+from wsimil.training.regression import minimise
+from wsimil.training.standardize import floored
 
 _PENALTIES = (1.0, 100.0, 10.0, 0.1, 0.01)  # the validation bags choose; the first serves where there are none
 
@@ -27,7 +28,7 @@ def train_ridge_scorers(source: BagSource, cohort: Cohort, folds: Sequence[int])
 def _ridge(means: dict[int, Tensor], goal: Goal) -> Scorer:
     training, validation = (goal.examples(role, as_numbers=True) for role in (TRAIN, VALIDATION))
     deviation, centre = torch.std_mean(torch.stack([means[index] for index in training.members]), 0)
-    deviation = deviation.clamp(min=max(1e-6, 0.01 * deviation.mean().item()))
+    deviation = floored(deviation)
     rows = (torch.stack([means[index] for index in training.members + validation.members]) - centre) / deviation
     learned, checked = rows.split([len(training.members), len(validation.members)])
 

@@ -65,10 +65,20 @@ def check_loss(loss: float, epoch: int) -> float:
 
 
 def train(
-    model: Classifier, source: BagSource, training: Examples, validation: Examples, spec: TrainSpec, meter: Meter
+    model: Classifier,
+    source: BagSource,
+    training: Examples,
+    validation: Examples,
+    spec: TrainSpec,
+    meter: Meter,
+    keep_best: bool = False,
 ) -> list[dict[str, float]]:
-    """Train `model`, leave it with the weights of its best epoch, and give each epoch's figures."""
-    learner, judged = _Learner(model, source, training, spec), validation.losses(spec, torch.device("cpu"))
+    """Train `model`, leave it with the weights of its best epoch, and give each epoch's figures.
+
+    `keep_best` spares a selection's highest-scoring tiles from tile dropout.
+    """
+    learner = _Learner(model, source, training, spec, keep_best)
+    judged = validation.losses(spec, torch.device("cpu"))
     history: list[dict[str, float]] = []
     stopping = Stopping(spec)
     for epoch in range(spec.epochs):
@@ -93,7 +103,10 @@ def _drawn(bag: Tiles) -> Tiles:
 class _Learner:
     """Takes `model` through epochs of `examples`. On a GPU, batches of a shape that recurs replay a recorded graph."""
 
-    def __init__(self, model: Classifier, source: BagSource, examples: Examples, spec: TrainSpec) -> None:
+    def __init__(
+        self, model: Classifier, source: BagSource, examples: Examples, spec: TrainSpec, keep_best: bool
+    ) -> None:
+        self._keep_best = keep_best
         self._model, self._source, self._members, self._spec = model, source, examples.members, spec
         self._optimizer, self._labels = make_optimizer(model.parameters(), spec), torch.tensor(examples.labels)
         self._gradients = _Gradients(model, examples, spec, source.device)
@@ -112,8 +125,12 @@ class _Learner:
             self._step(order[start : start + spec.batch_size])
         return total.item() / len(order)
 
+    def _sample(self, row: int) -> Tiles:
+        bag = _drawn(self._source[self._members[row]])
+        return bag.thinned(self._dropout, self._spec.min_tiles, self._keep_best)
+
     def _step(self, rows: list[int]) -> None:
-        drawn: Iterable[Tiles] = (_drawn(self._source[self._members[row]]).thinned(self._dropout) for row in rows)
+        drawn: Iterable[Tiles] = map(self._sample, rows)
         if len(rows) > SORTED_BAGS:
             ranked = sorted(zip(drawn, rows, strict=True), key=lambda pair: len(pair[0].features))
             drawn, rows = [bag for bag, _ in ranked], [row for _, row in ranked]

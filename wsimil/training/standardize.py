@@ -22,14 +22,17 @@ def moments(source: BagSource, members: Sequence[int]) -> tuple[Tensor, Tensor]:
         means.append(sample.mean(0))
         variances.append((sample - means[-1]).square().mean(0))
     between, mean = torch.var_mean(torch.stack(means), 0, correction=0)
-    deviation = (torch.stack(variances).mean(0) + between).sqrt()
-    # A feature that barely varies in training must not be magnified without limit in a new slide.
-    return mean, deviation.clamp(min=max(1e-6, 0.01 * deviation.mean().item()))
+    return mean, floored((torch.stack(variances).mean(0) + between).sqrt())
 
 
-def sample_tiles(source: BagSource, members: Sequence[int], seed: int = 0) -> Tensor:
-    """Features [M, D] drawn evenly from the members."""
-    generator, each = torch.Generator().manual_seed(seed), max(4, _SAMPLED_TILES // len(members))
+def floored(deviation: Tensor) -> Tensor:
+    """A feature that barely varies in training must not be magnified without limit in a new slide."""
+    return deviation.clamp(min=max(1e-6, 0.01 * deviation.mean().item()))
+
+
+def sample_tiles(source: BagSource, members: Sequence[int], seed: int = 0, count: int = _SAMPLED_TILES) -> Tensor:
+    """About `count` features [M, D], drawn evenly from the members."""
+    generator, each = torch.Generator().manual_seed(seed), max(4, count // len(members))
     bags = (source[index].features for index in members)
     return torch.cat([bag[torch.randperm(len(bag), generator=generator)[:each]] for bag in bags])
 

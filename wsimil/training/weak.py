@@ -1,133 +1,105 @@
 """Training tile scorers on stored embeddings from bag labels alone.
 
-A scorer starts as a logistic regression on bag means. Where a class is normal, each round then refits it on
-the best tiles of the other bags against hard and ordinary tiles of the normal ones (after Campanella et al.,
-2019). Weights are penalised in a space whitened by the normal tiles, so that few slides are enough.
+A label shows either in a lesion or throughout the tissue. Where a class is normal, a fold fits a head for each
+case and keeps the one that better predicts its own training bags under cross-fitting.
 """
 
-from collections.abc import Callable, Sequence
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wsimil.cohort.cohort import Cohort
-from wsimil.cohort.dealers import TRAIN, VALIDATION
-from wsimil.models.scorer import Scorer, most_suspicious, pooled_tiles, project, support
+from wsimil.models.scorer import Scorer, most_suspicious
 from wsimil.progress import meter
+from wsimil.training.crossfit import Heads, TrainingBags
 from wsimil.training.feed import BagSource
-from wsimil.training.standardize import moments, sample_tiles, whitening
+from wsimil.training.lesions import lesion_heads
+from wsimil.training.regression import (
+    balanced_weights,
+    calibrated_evidence,
+    evidence,
+    evidence_shares,
+    linear_logits,
+    logistic_regressions,
+    platt_scaling,
+)
+from wsimil.training.standardize import floored
 
-VERSION = 1
-_ROUNDS = 6
-_CAUTIOUS_ROUNDS = 2  # before the scorer is trusted to say how large a lesion is
-_LESION_TILES = (3, 16)
-_HARD_TILES = 4
-_PENALTY = 50.0  # per training bag
+VERSION = 2
+_MEAN_PENALTIES = (0.004, 0.013, 0.04, 0.13, 0.4)  # times the feature width, over the number of bags
+_MEAN_ITERATIONS = 60
+_MARGIN = 1.5  # times the mean's evidence, which the lesion head must exceed
+_NEARLY_PERFECT = 0.65  # of the evidence of a perfect model
+_NEARLY_PERFECT_MARGIN = 0.8
+_EVEN_ODDS_TILES = 500  # in larger bags a mean is likely to hide a lesion, and in smaller ones to show it
 
 
-def train_scorers(source: BagSource, cohort: Cohort, numbers: Sequence[int], seed: int) -> list[Scorer]:
-    """A scorer for each of the folds `numbers`. The folds share each pass over the bags, and nothing else."""
-    rounds = _ROUNDS if cohort.has_normal else 0
-    with meter("Training scorers", "rounds", rounds + 1) as progress:
-        means = {i: source[i].features.mean(0, dtype=torch.float32) for i, b in enumerate(cohort.bags) if not b.is_test}
-        folds = [_Fold(source, cohort, fold, seed, means) for fold in numbers]
-        progress.advance()
-        for number in range(rounds):
-            weight, bias = (torch.cat(parts) for parts in zip(*(fold.linear() for fold in folds), strict=True))
-            for index in means:
+def train_heads(source: BagSource, cohort: Cohort, folds: Sequence[int], seed: int) -> Iterator[Heads]:
+    """The cross-fitted heads of each of `folds`, which share the bags' means and nothing else."""
+    means: dict[int, Tensor] = {}
+    sizes: dict[int, int] = {}
+    with meter("Training scorers", "folds", len(folds)) as progress:
+        for fold in folds:
+            bags = TrainingBags.of(cohort, fold, seed, source.device)
+            for index in sorted(set(bags.members) - set(means)):
                 features = source[index].features
-                for fold, logits in zip(folds, project(features, weight, bias).chunk(len(folds), 1), strict=True):
-                    if index in fold.labels:
-                        fold.mine(features, logits, fold.labels[index], grow=number >= _CAUTIOUS_ROUNDS)
-            for fold in folds:
-                fold.refit()
+                means[index] = features.mean(0, dtype=torch.float32)
+                sizes[index] = len(features)
+            rows = torch.stack([means[index] for index in bags.members])
+            heads = mean_heads(bags, rows)
+            if cohort.has_normal:
+                lesions = lesion_heads(source, bags, rows, seed)
+                typical_size = statistics.median(sizes[index] for index in bags.members)
+                if _prefers_lesions(lesions, heads, bags, typical_size):
+                    heads = lesions
             progress.advance()
-    scorers = [Scorer(*fold.linear(), cohort.has_normal) for fold in folds]
-    known = (cohort.members(fold, TRAIN) + cohort.members(fold, VALIDATION) for fold in numbers)
-    top = pooled_tiles(cohort.has_normal)
-    return [calibrated(scorer, source, cohort, members, top) for scorer, members in zip(scorers, known, strict=True)]
+            yield heads
 
 
-class _Fold:
-    """A fold's regression. It is given the labels of its training bags and no others."""
+def _prefers_lesions(lesions: Heads, diffuse: Heads, bags: TrainingBags, typical_size: float) -> bool:
+    """A best tile also follows a diffuse signal, though more noisily than the mean does, so it must win clearly.
 
-    def __init__(self, source: BagSource, cohort: Cohort, fold: int, seed: int, means: dict[int, Tensor]) -> None:
-        self.labels = {index: cohort.bags[index].label for index in cohort.members(fold, TRAIN)}
-        reference = [index for index, label in self.labels.items() if label == 0 or not cohort.has_normal]
-        self._ordinary = sample_tiles(source, reference, seed)
-        self._mean, deviation = moments(source, list(self.labels))
-        directions, scales = whitening((self._ordinary - self._mean) / deviation)
-        self._whiten = directions * scales / deviation[:, None]
-        self._ordinary = self._whitened(self._ordinary)
-        self._mined: list[list[Tensor]] = [[] for _ in cohort.classes]
-        self._solution = self._mean.new_zeros(len(cohort.classes), len(self._mean) + 1)
-        by_class = [[means[i] for i, label in self.labels.items() if label == c] for c in range(len(cohort.classes))]
-        self._fit([(self._whitened(torch.stack(rows)), label, 1.0) for label, rows in enumerate(by_class)])
-
-    def _whitened(self, features: Tensor) -> Tensor:
-        return (features - self._mean) @ self._whiten
-
-    def _fit(self, examples: Sequence[tuple[Tensor, int, float]]) -> None:
-        self._solution = _regress(examples, self._solution, _PENALTY / len(self.labels))
-
-    def linear(self) -> tuple[Tensor, Tensor]:
-        """The weight [C, D] and bias [C] that apply to raw features."""
-        weight = self._solution[:, :-1] @ self._whiten.T
-        return weight, self._solution[:, -1] - weight @ self._mean
-
-    def mine(self, features: Tensor, logits: Tensor, label: int, grow: bool) -> None:
-        odds = support(logits, label, has_normal=True)
-        fewest, most = _LESION_TILES if label else (_HARD_TILES, _HARD_TILES)
-        best = odds.topk(min(len(odds), most if grow else fewest))
-        self._mined[label].append(features[best.indices[: max(fewest, int((best.values > 0).sum()))]])
-
-    def refit(self) -> None:
-        mined = [
-            (self._whitened(torch.cat(rows)), label, 1.0 if label else 0.5) for label, rows in enumerate(self._mined)
-        ]
-        self._fit([*mined, (self._ordinary, 0, 0.5)])
-        self._mined = [[] for _ in self._mined]
+    Where both heads all but separate the classes, the lesion head is kept, because its tile scores are sharper.
+    """
+    perfect = evidence(100 * F.one_hot(bags.labels, bags.classes).float()[None], bags.labels).item()
+    margin = _NEARLY_PERFECT_MARGIN if lesions.evidence > _NEARLY_PERFECT * perfect else _MARGIN
+    return lesions.evidence + math.log(typical_size / _EVEN_ODDS_TILES) > margin * diffuse.evidence
 
 
-def _regress(examples: Sequence[tuple[Tensor, int, float]], start: Tensor, penalty: float) -> Tensor:
-    """Multinomial logistic regression, [C, D + 1] with the bias last, on sets of (rows, class, total weight)."""
-    rows = torch.cat([part for part, _, _ in examples])
-    targets = torch.cat([torch.full((len(part),), label) for part, label, _ in examples]).to(rows.device)
-    weights = torch.cat([torch.full((len(part),), weight / len(part)) for part, _, weight in examples]).to(rows.device)
-    solution = start.clone().requires_grad_()
+def mean_heads(bags: TrainingBags, means: Tensor) -> Heads:
+    """Logistic regression on the bags' `means` [N, D], averaged over penalties by their evidence.
 
-    def objective() -> Tensor:
-        logits = solution[:, :-1] @ rows.T + solution[:, -1:]  # this way round, the gradient is 15 times faster
-        losses = F.cross_entropy(logits[None], targets[None], reduction="none")[0]
-        return losses @ weights / weights.sum() + penalty * solution[:, :-1].square().sum()
-
-    return minimise(objective, solution)
+    A bag's logits are then the mean of its tiles', so both ends of the ranking are evidence.
+    """
+    deviation, centre = torch.std_mean(means, 0, correction=0)
+    deviation = floored(deviation)
+    rows = (means - centre) / deviation
+    inner_heads = len(bags.seen)
+    penalties = rows.new_tensor(_MEAN_PENALTIES) * rows.shape[1] / len(bags)
+    solutions = logistic_regressions(
+        rows,
+        bags.labels,
+        balanced_weights(bags.labels, bags.seen).repeat(len(penalties), 1),
+        penalties.repeat_interleave(inner_heads),
+        rows.new_zeros(len(penalties) * inner_heads, bags.classes, rows.shape[1] + 1),
+        _MEAN_ITERATIONS,
+    )
+    logits = bags.unseen(linear_logits(solutions, rows).mT.unflatten(0, (-1, inner_heads)))
+    shares = evidence_shares(evidence(logits, bags.labels))
+    solution = torch.einsum("s,shcd->hcd", shares, solutions.unflatten(0, (-1, inner_heads)))
+    logits = torch.einsum("s,snc->nc", shares, logits)[None]
+    weight = solution[..., :-1] / deviation
+    bias = solution[..., -1] - weight @ centre
+    return Heads(weight, bias, diffuse=True, evidence=calibrated_evidence(logits, bags.labels).item())
 
 
 def calibrated(scorer: Scorer, source: BagSource, cohort: Cohort, members: Sequence[int], top: int) -> Scorer:
     """Fit one scale, and a bias per class, so that a bag's `top` tiles give its probability (Platt, 1999)."""
     pooled = torch.stack([most_suspicious(scorer(source[i].features), top, cohort.has_normal).mean(0) for i in members])
-    targets = torch.tensor([cohort.bags[index].label for index in members], device=pooled.device)
-    balance, smoothing = 1 / targets.bincount(), 4 / (len(members) + 4)
-    fitted = pooled.new_zeros(1 + pooled.shape[1], requires_grad=True)
-
-    def objective() -> Tensor:
-        logits = pooled * fitted[0].exp() + fitted[1:]
-        return F.cross_entropy(logits, targets, balance, label_smoothing=smoothing) + 1e-4 * fitted.square().sum()
-
-    scale, bias = minimise(objective, fitted).split([1, pooled.shape[1]])
-    return Scorer(scorer.weight * scale.exp(), scorer.bias * scale.exp() + bias, cohort.has_normal)
-
-
-def minimise(objective: Callable[[], Tensor], unknown: Tensor) -> Tensor:
-    optimizer = torch.optim.LBFGS([unknown], max_iter=60, history_size=10, line_search_fn="strong_wolfe")
-
-    def step() -> Tensor:
-        optimizer.zero_grad()
-        loss = objective()
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(step)
-    return unknown.detach()
+    labels = torch.tensor([cohort.bags[index].label for index in members], device=pooled.device)
+    (scale,), (bias,) = platt_scaling(pooled[None], labels)
+    return Scorer(scorer.weight * scale, scorer.bias * scale + bias, cohort.has_normal)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from wsimil.models.aggregators.base import (
@@ -91,11 +91,25 @@ class NcIEMIL(Aggregator):
     `guided` is not in the paper: a small cohort cannot teach attention to find a few tiles among 2K, so the
     scorer's log-odds are added to each tile along a learned vector, and to the merge's energies, strongly in the
     first head and not at all in the last. Where lesions are not small, that only passes on the scorer's errors.
+
+    `head_scale` multiplies the head's random starting weights. A few hundred bags cannot unlearn a random head.
     """
 
     uses_selection = True
     recordable = True
-    tuned: ClassVar[dict[str, Any]] = {"width": 128, "guided": True, "lr": 3e-4, "batch_size": 8, "epochs": 15}
+    tuned: ClassVar[dict[str, Any]] = {
+        "width": 128,
+        "guided": True,
+        "head_scale": 0.01,
+        "lr": 4e-4,
+        "batch_size": 32,
+        "epochs": 20,
+        "tile_dropout": 0.9,
+        "min_tiles": 16,
+        "shift": 0.7,
+        "early_stopping": False,
+        "scorer_weight": None,
+    }
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",
         "lr": 2e-4,
@@ -114,6 +128,7 @@ class NcIEMIL(Aggregator):
         dropout: Probability = 0.2,
         channel_attention: bool = True,
         guided: bool = False,
+        head_scale: PositiveFloat = 1.0,
     ) -> None:
         super().__init__(shape)
         require_heads(width, heads)
@@ -126,6 +141,9 @@ class NcIEMIL(Aggregator):
         self.merge = QueryAttention(width, heads, dropout)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, shape.classes)
+        with torch.no_grad():
+            self.head.weight *= head_scale
+            self.head.bias *= head_scale
         self.guide = Guide(width, heads) if guided and shape.has_normal else None
 
     def adapt(self, lesion_share: float) -> None:

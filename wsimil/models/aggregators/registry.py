@@ -61,6 +61,7 @@ _PAPER = {
     "tile_dropout": 0,
     "smoothing": 0,
 }
+_STOPPING = {"monitor", "patience", "tolerance", "min_epochs"}  # setting one of these asks for early stopping
 # Structures are thousands of bags of a few tiles.
 _STRUCTURES = {"batch_size": 32, "tile_dropout": 0}
 
@@ -75,7 +76,8 @@ def resolve_settings(
     """Split a recipe and a user's `overrides` into training settings and every one of the aggregator's options."""
     aggregator = AGGREGATORS[name]
     tuned = aggregator.tuned | (_STRUCTURES if structures else {})
-    values = {**(_PAPER | aggregator.paper if paper else tuned), **overrides}
+    implied = {"early_stopping": True} if _STOPPING & set(overrides) else {}
+    values = {**(_PAPER | aggregator.paper if paper else tuned), **implied, **overrides}
     fields: dict[str, Any] = {
         option.name: (option.annotation, option.default)
         for option in inspect.signature(aggregator, eval_str=True).parameters.values()

@@ -16,8 +16,9 @@ from wsimil.cohort.selection import Selection, select_rows
 from wsimil.errors import UsageError, some
 from wsimil.models.aggregators.base import Shape
 from wsimil.models.aggregators.registry import AGGREGATORS, resolve_settings
+from wsimil.models.blend import Blend
 from wsimil.models.classifier import Classifier
-from wsimil.models.scorer import pooled_tiles
+from wsimil.models.scorer import Scorer
 from wsimil.models.weights import State, nest
 from wsimil.progress import log, meter
 from wsimil.specs import PoolSpec
@@ -28,6 +29,7 @@ from wsimil.store.keys import Method
 from wsimil.store.model_folder import Member
 from wsimil.store.rows import defined
 from wsimil.store.slide_file import SlideFile
+from wsimil.training.blending import lesion_blend, mean_blend
 from wsimil.training.feed import BagSource, Tiles, read_selected, structure_rows
 from wsimil.training.goals import Examples, Goal
 from wsimil.training.loop import seeded, train
@@ -37,6 +39,10 @@ FINETUNED = "finetuned"
 _NUMERIC: dict[str, Any] = {"balance": "none", "monitor": "loss"}
 # Such labels are mostly noise, so a model soon starts to memorise them.
 _NUMERIC_DEFAULT: dict[str, Any] = {"tile_dropout": 0.5, "tolerance": 0, "batch_size": 16}
+# The scorer's weight in a blend. Where it finds lesions, a network on the same features has little to add.
+_DIFFUSE_WEIGHT = 0.25
+_LESION_WEIGHT = 0.85
+_OTHER_FEATURES_WEIGHT = 0.5
 SEARCHED_RATES = (1e-6, 1e-5, 1e-4, 1e-3)
 
 
@@ -109,14 +115,15 @@ class ScorerPlan(Plan):
         if self.cohort.task == "grades":
             raise UsageError("the scorers of grades only rank tiles", "fit an aggregator, such as mean")
         self._selection, self.tiles, self.training = selection, selection.basis.parent, {}
-        self.options = {"top": pooled_tiles(self.cohort.has_normal) if top is None else top}
+        if top is None and not self.cohort.has_normal:
+            top = 0
+        self.options = {"top": top}  # with None, each fold's scorer knows where the label shows
         self.inputs, self.methods = [selection.scores.id], selection.scored
 
     def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
         scorer = load_scorer(self.cohort, self._selection.scorers, fold)
-        return Member(seed=seed, fold=fold, scored=self._selection.scored[fold]), nest(
-            "scorer", scorer.state_dict()
-        ) | _units(self.cohort, fold)
+        member = Member(seed=seed, fold=fold, scored=self._selection.scored[fold])
+        return member, nest("scorer", scorer.state()) | _units(self.cohort, fold)
 
 
 class AggregatorPlan(Plan):
@@ -124,23 +131,34 @@ class AggregatorPlan(Plan):
         request.accept("selected", "init", "search_lr")
         self._name, self._device = request.architecture, request.device
         paper, selects = request.recipe == "paper", request.selected or AGGREGATORS[self._name].uses_selection
-        resolve_settings(self._name, paper, request.settings)  # a wrong setting must not freeze a split
+        resolve_settings(self._name, paper, request.settings)  # a wrong setting is refused before slides are read
         self.cohort, self._features, self._selection = _cohort_and_features(request, selects)
         self.selection = self._selection.spec if self._selection else None
         self._dim = self.cohort.files[0].require(self._features[0]).details["dim"]
         self._start = read_start(request.init, self._name, self.cohort, self._features) if request.init else None
         settings = {**(self._start.options if self._start else {}), **request.settings}
+        if request.search_lr:
+            settings["early_stopping"] = True  # the validation bags choose the rate
         if self.cohort.numeric:
             settings = _NUMERIC | ({} if paper else _NUMERIC_DEFAULT) | settings
             if settings["monitor"] not in ("loss", "last"):
                 raise UsageError(f"{settings['monitor']} is for classes", "set monitor to loss or last")
         self._spec, self.options = resolve_settings(self._name, paper, settings, self.cohort.bag == "structure")
+        if not self._spec.early_stopping:
+            self._spec = self._spec.model_copy(update={"monitor": "last"})
+        if not self._selection or (self.cohort.task == "grades" and not self.cohort.has_normal):
+            if self._spec.scorer_weight:
+                raise UsageError(
+                    "scorer_weight needs a scorer that predicts the label",
+                    "leave it out; it needs --selected, and for grades a normal grade",
+                )
+            self._spec = self._spec.model_copy(update={"scorer_weight": 0.0})
         self.ancestors = self._start.ancestors if self._start else ()
         self._partial = self._features[0].kind == "selected"
         self._views = choose_views(self.cohort.files, self._features[0])
         self._rates = SEARCHED_RATES if request.search_lr else (self._spec.lr,)
         assert self._features[0].parent
-        self.tiles, self.training = self._features[0].parent, self._spec.model_dump()
+        self.tiles, self.training = self._features[0].parent, self._spec.keyed()
         self.inputs = [
             [method.id for method in self._features],
             self.cohort.inputs(self._features[0]),
@@ -186,7 +204,7 @@ class AggregatorPlan(Plan):
 
         return BagSource(read, self._device) if self._partial else self._source(fold).map(select)
 
-    def _build(self, fold: int, training: Examples, source: BagSource) -> Classifier:
+    def _build(self, fold: int, training: Examples, source: BagSource, diffuse: bool) -> Classifier:
         cohort, spec = self.cohort, self._spec
         shape = Shape(
             self._dim,
@@ -196,7 +214,7 @@ class AggregatorPlan(Plan):
         )
         if self._start:
             return self._start.build(fold, shape, self.options).to(self._device)
-        whiten = spec.whiten if spec.standardize and cohort.has_normal else 0
+        whiten = spec.whiten if spec.standardize and cohort.has_normal and not diffuse else 0
         model = Classifier(self._name, shape, self.options, whiten).to(self._device)
         if spec.standardize:
             normal = [index for index, label in zip(training.members, training.labels, strict=True) if label == 0]
@@ -205,24 +223,42 @@ class AggregatorPlan(Plan):
             )
         return model
 
+    def _examples(self, fold: int) -> tuple[Examples, Examples]:
+        """The bags that train the aggregator, and those that validate it."""
+        goal = Goal(self.cohort, fold)
+        if self._spec.early_stopping:
+            return goal.examples(TRAIN), goal.examples(VALIDATION)
+        return goal.examples(TRAIN, VALIDATION), goal.examples()
+
+    def _finds_lesions(self, scorer: Scorer | None) -> bool:
+        return scorer is not None and self.cohort.has_normal and not scorer.diffuse
+
     def _train_at(
-        self, rate: float, seed: int, fold: int, source: BagSource
+        self, rate: float, seed: int, fold: int, source: BagSource, scorer: Scorer | None
     ) -> tuple[Classifier, list[dict[str, float]]]:
-        selection, training, spec = (
-            self._selection,
-            Goal(self.cohort, fold).examples(TRAIN),
-            self._spec.model_copy(update={"lr": rate}),
-        )
+        training, validation = self._examples(fold)
+        spec = self._spec.model_copy(update={"lr": rate})
+        lesions = self._finds_lesions(scorer)
         with seeded(seed, fold), meter(f"Fold {fold}, seed {seed}", "epochs", spec.epochs) as progress:
-            model = self._build(fold, training, source)
-            if selection and self.cohort.numeric:
-                model.aggregator.adapt(1.0)  # the signal is taken to be everywhere
-            elif selection:
+            model = self._build(fold, training, source, diffuse=scorer is not None and not lesions)
+            if self._selection and lesions:
                 abnormal = [index for index, label in zip(training.members, training.labels, strict=True) if label]
-                shares = [(self._scores(fold, index, selection) > 0).mean() for index in abnormal]
+                shares = [(self._scores(fold, index, self._selection) > 0).mean() for index in abnormal]
                 model.aggregator.adapt(float(np.median(shares)))
-            history = train(model, source, training, Goal(self.cohort, fold).examples(VALIDATION), spec, progress)
+            elif self._selection:
+                model.aggregator.adapt(1.0)  # the signal is everywhere
+            history = train(model, source, training, validation, spec, progress, keep_best=lesions)
         return model, [figures | {"lr": rate} for figures in history]
+
+    def _blend(self, fold: int, selection: Selection, scorer: Scorer) -> Blend:
+        weight = self._spec.scorer_weight
+        if not self._finds_lesions(scorer):
+            return mean_blend(_DIFFUSE_WEIGHT if weight is None else weight)
+        if weight is None:
+            weight = _LESION_WEIGHT if self._features[fold] == selection.scored[fold] else _OTHER_FEATURES_WEIGHT
+        known = Goal(self.cohort, fold).examples(TRAIN, VALIDATION)
+        scores = (torch.from_numpy(self._scores(fold, index, selection)) for index in known.members)
+        return lesion_blend(weight, scores, known.labels)
 
     def train(self, seed: int, fold: int, folder: Path) -> tuple[Member, State]:
         """Where several rates are tried, the one with the lowest validation loss is kept."""
@@ -232,13 +268,16 @@ class AggregatorPlan(Plan):
             raise UsageError(
                 f"fold {fold} has no validation bags to choose a rate on", "add patients, or drop --search-lr"
             )
-        runs = (self._train_at(rate, seed, fold, source) for rate in self._rates)
+        scorer = load_scorer(self.cohort, selection.scorers, fold) if selection else None
+        runs = (self._train_at(rate, seed, fold, source, scorer) for rate in self._rates)
         model, history = min(runs, key=lambda run: min(figures.get("loss", 0) for figures in run[1]))
         if len(self._rates) > 1:
             log.info("Fold %d, seed %d: lr %g did best on the validation bags", fold, seed, history[0]["lr"])
         state = nest("classifier", model.state_dict()) | _units(self.cohort, fold)
-        if selection:
-            state |= nest("scorer", load_scorer(self.cohort, selection.scorers, fold).state_dict())
+        if selection and scorer:
+            state |= nest("scorer", scorer.state())
+            if self._spec.scorer_weight != 0:
+                state |= nest("blend", self._blend(fold, selection, scorer).state_dict())
         scored = selection.scored[fold] if selection else None
         return Member(
             seed=seed, fold=fold, features=self._features[fold], scored=scored, history=defined(history)
