@@ -1,6 +1,6 @@
 """The scorer for lesions: a linear head under which a bag is as abnormal as its best tile.
 
-Tiles are whitened by the training slides' tiles. The head starts both from prototypes, which find tiny lesions, and
+Tiles are whitened by the training slides' tiles. The head starts from prototypes, which find tiny lesions, and
 from the bag means, which find large ones. Each start is refitted on the best tiles of the abnormal slides against
 the hardest of the normal ones (after Campanella et al., 2019), and the results are averaged by how well they predict
 slides that they did not see. Refitting reads a shortlist of each bag's tiles, so the bags are passed over twice.
@@ -35,9 +35,9 @@ _SHORTLISTED_TILES = 2**15  # over all bags
 _SHORTLIST_SIZES = (32, 160)  # the fewest and the most from one bag
 _OUTLIER_SHARE = 0.75  # of the first shortlist; the bag means choose the rest
 _ORDINARY_TILES = 2048
-# The share of a class's slides, most confident first, that each round learns from. A new shortlist divides the rounds.
-_FIRST_ROUNDS = (0.4, 0.5, 0.6, 0.7, 0.8)
-_LAST_ROUNDS = (0.85, 0.9, 0.9)
+_FIRST_ROUNDS = 4
+_LAST_ROUNDS = 3  # on the second shortlist
+_DOUBTFUL_SHARE = 0.1  # of a class's slides, whose best tiles score lowest and are not learned from
 _LESION_TILES = 16  # at most, from one slide
 _HARD_TILES = 8
 _NORMAL_QUANTILE = 0.95  # of the normal slides' best scores; a slide's further tiles must score above it
@@ -51,14 +51,14 @@ def lesion_heads(source: BagSource, bags: TrainingBags, means: Tensor, seed: int
     mean_start = search.mean_directions(means)
     shortlist = search.outlier_shortlist(mean_start[-1])
     outliers = slice(search.outliers)
-    prototypes = prototype_directions(shortlist.tiles[:, outliers], shortlist.real[:, outliers], bags)
+    prototypes = prototype_directions(shortlist.tiles[:, outliers], shortlist.real[:, outliers], bags).flatten(0, 1)
 
     refitter = _Refitter(bags, torch.cat([prototypes, mean_start]), search.ordinary, search.ordinary_owners)
     refitter.run(shortlist, _FIRST_ROUNDS)
     shortlist = search.best_shortlist(torch.cat([refitter.directions, prototypes]))
     refitted = refitter.run(shortlist, _LAST_ROUNDS)
 
-    candidates = search.standardised(torch.cat([refitted, prototypes])).unflatten(0, (-1, len(prototypes)))
+    candidates = search.standardised(torch.cat([refitted, prototypes])).unflatten(0, (-1, len(mean_start)))
     logits = bags.unseen(shortlist.best_logits(candidates))
     shares = evidence_shares(calibrated_evidence(logits, bags.labels))
     directions = search.standardised(torch.einsum("s,shcd->hcd", shares, candidates))
@@ -185,16 +185,16 @@ class _Refitter:
     def directions(self) -> Tensor:
         return self._solutions[..., :-1]
 
-    def run(self, shortlist: _Shortlist, shares: tuple[float, ...]) -> Tensor:
-        """One round for each of `shares`. Gives the mean of the rounds' directions [H, C, D]."""
+    def run(self, shortlist: _Shortlist, count: int) -> Tensor:
+        """Refit `count` times, and give the mean of those rounds' directions [H, C, D]."""
         rounds = []
-        for share in shares:
-            self._fit(shortlist, self._tile_weights(shortlist, share))
+        for _ in range(count):
+            self._fit(shortlist, self._tile_weights(shortlist))
             rounds.append(self.directions)
         return torch.stack(rounds).mean(0)
 
-    def _tile_weights(self, shortlist: _Shortlist, share: float) -> Tensor:
-        """[H, N, P]: the hardest tiles of normal bags, and the best of the most confident `share` of the others.
+    def _tile_weights(self, shortlist: _Shortlist) -> Tensor:
+        """[H, N, P]: the hardest tiles of normal bags, and the best tiles of the others.
 
         A bag is scored without its own part of the weights, or a tile that was wrongly chosen once would stay chosen.
         """
@@ -216,7 +216,7 @@ class _Refitter:
         learned = self._seen.clone()
         for label in range(1, self._bags.classes):
             confidence = best.values[..., 0].masked_fill(~self._seen | (labels != label), torch.nan)
-            learned &= ~(confidence < confidence.nanquantile(1 - share, dim=1, keepdim=True))
+            learned &= ~(confidence < confidence.nanquantile(_DOUBTFUL_SHARE, dim=1, keepdim=True))
         weights = normalised(chosen.float()) * balanced_weights(labels, learned)[..., None]
         return odds.new_zeros(odds.shape[:3]).scatter_(2, best.indices, weights)
 

@@ -40,7 +40,7 @@ _NUMERIC: dict[str, Any] = {"balance": "none", "monitor": "loss"}
 # Such labels are mostly noise, so a model soon starts to memorise them.
 _NUMERIC_DEFAULT: dict[str, Any] = {"tile_dropout": 0.5, "tolerance": 0, "batch_size": 16}
 # The scorer's weight in a blend. Where it finds lesions, a network on the same features has little to add.
-_DIFFUSE_WEIGHT = 0.25
+_DIFFUSE_WEIGHT = 0.35
 _LESION_WEIGHT = 0.85
 _OTHER_FEATURES_WEIGHT = 0.5
 SEARCHED_RATES = (1e-6, 1e-5, 1e-4, 1e-3)
