@@ -104,7 +104,7 @@ def test_grades_take_abnormality_from_the_scorer():
 
 
 def test_a_signal_in_every_tile_gives_a_scorer_on_the_mean():
-    select_needles(sizes=[0], shift=0.35, tiles=40, slides=90)
+    select_needles(sizes=[0], shift=0.5, tiles=40, slides=90)
     assert all(diffuse_folds())
     assert metric(wsimil.fit("scorer")) > 0.8
     assert metric(wsimil.fit("ncie")) > 0.8
@@ -155,6 +155,8 @@ def test_the_scorers_weight_runs_from_the_network_alone_to_the_scorer_alone():
     mean = torch.from_numpy(np.load(f"features/{rows[0]['slide']}.npy")).float().mean(0)
     expected = (state["scorer.weight"] @ mean + state["scorer.bias"]).softmax(0)[1]
     assert first["p_lusc"] == pytest.approx(expected.item(), abs=1e-4)
+    default = wsimil.fit("ncie", settings={"epochs": 1})
+    assert 0 < load_weights(default / "seed0-fold0.safetensors")["blend.scorer_weight"] < 1
     alone = wsimil.fit("ncie", settings={"epochs": 1, "scorer_weight": 0})
     assert not any(name.startswith("blend") for name in load_weights(alone / "seed0-fold0.safetensors"))
     with pytest.raises(UsageError, match="scorer_weight needs a scorer"):

@@ -127,8 +127,8 @@ class TrainSpec(LoopSpec):
     tile_dropout: float | None = Field(None, ge=0, lt=1)
     min_tiles: NonNegativeInt = 0  # that tile dropout leaves of a bag
     early_stopping: bool = True  # without it, the validation bags are trained on too, and the last epoch is kept
-    # The weight of the scorer's own prediction in the model's logits. None lets each fold's scorer decide.
-    scorer_weight: float | None = Field(0.0, ge=0, le=1)
+    # The weight of the scorer's own prediction in the model's logits. "auto" goes by where each fold finds the label.
+    scorer_weight: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = 0.0
 
     def keyed(self) -> dict[str, Any]:
         """What a model records and is keyed by. Optional steps that are off do not enter it."""

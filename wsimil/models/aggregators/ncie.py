@@ -108,7 +108,7 @@ class NcIEMIL(Aggregator):
         "min_tiles": 16,
         "shift": 0.7,
         "early_stopping": False,
-        "scorer_weight": None,
+        "scorer_weight": "auto",
     }
     paper: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",

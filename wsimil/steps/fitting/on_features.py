@@ -147,7 +147,7 @@ class AggregatorPlan(Plan):
         if not self._spec.early_stopping:
             self._spec = self._spec.model_copy(update={"monitor": "last"})
         if not self._selection or (self.cohort.task == "grades" and not self.cohort.has_normal):
-            if self._spec.scorer_weight:
+            if self._spec.scorer_weight not in (0, "auto"):
                 raise UsageError(
                     "scorer_weight needs a scorer that predicts the label",
                     "leave it out; it needs --selected, and for grades a normal grade",
@@ -253,8 +253,8 @@ class AggregatorPlan(Plan):
     def _blend(self, fold: int, selection: Selection, scorer: Scorer) -> Blend:
         weight = self._spec.scorer_weight
         if not self._finds_lesions(scorer):
-            return mean_blend(_DIFFUSE_WEIGHT if weight is None else weight)
-        if weight is None:
+            return mean_blend(_DIFFUSE_WEIGHT if weight == "auto" else weight)
+        if weight == "auto":
             weight = _LESION_WEIGHT if self._features[fold] == selection.scored[fold] else _OTHER_FEATURES_WEIGHT
         known = Goal(self.cohort, fold).examples(TRAIN, VALIDATION)
         scores = (torch.from_numpy(self._scores(fold, index, selection)) for index in known.members)
