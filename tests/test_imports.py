@@ -1,6 +1,7 @@
 """Imported features go stale with their files, and tiles of different geometry never mix."""
 
 import os
+import shutil
 from pathlib import Path
 
 import h5py
@@ -92,3 +93,19 @@ def test_an_overwritten_feature_file_is_stale_until_it_is_imported_again():
         wsimil.bags()
     wsimil.import_features("bags", encoder="noise")
     assert len(wsimil.bags()) == len(rows)
+
+
+@pytest.mark.parametrize("transfer", [shutil.move, shutil.copytree])
+def test_feature_files_are_followed_to_where_they_went_with_the_workspace(transfer, monkeypatch):
+    Path("first").mkdir()
+    monkeypatch.chdir("first")
+    rows = import_cohort(patients=12)
+    monkeypatch.chdir("..")
+    transfer("first", "second")
+    if Path("first").exists():
+        np.save("first/bags/p001.0.npy", np.ones((5, 16)))
+    assert len(wsimil.bags(store="second/wsimil-store")) == len(rows)
+    np.save("second/bags/p002.0.npy", np.ones((5, 16)))
+    with pytest.raises(UsageError, match=r"second/bags/p002\.0\.npy has changed since it was imported"):
+        wsimil.bags(store="second/wsimil-store")
+    assert not wsimil.import_features("second/bags", encoder="noise", store="second/wsimil-store").failed

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +30,7 @@ def changed_import(file: SlideFile, method: Method) -> str | None:
     if result is None:
         return None
     details = file.tiles_of(result).details
-    path = Path(details["file"])
+    path = file.feature_path(result)
     try:
         stat = path.stat()
     except OSError:

@@ -124,14 +124,15 @@ class Importer:
         bag = read_bag(path, mpp)
         features = self._checked(path, bag)
         identity = feature_fingerprint(features)
-        first = file.tiles_of(old).details["file"] if old and identity != old.fingerprint else place["file"]
-        if first != place["file"] and not self.force:
+        first = file.feature_path(old) if old and identity != old.fingerprint else path
+        if first.resolve() != path.resolve() and not self.force:
             raise SlideError(
                 f"{file.slide} already has other features of this name, from {first}",
                 "give another --encoder name, or pass --force to replace them",
             )
         assert self.method.parent
         details = place | _geometry(bag) | {"slide_mpp": mpp, "signature": feature_signature(features)}
+        details["file_relative"] = self.workspace.relative(path.absolute())
         tiles = Result(self.method.parent, identity, None, len(features), details)
         embeddings = tiles.child(self.method, dim=features.shape[1])
         return commit(file, [(tiles, _cells(bag)), (embeddings, {"features": features})], [tiles, embeddings])

@@ -228,7 +228,12 @@ class SlideFile:
         """Where the slide is or was, or else the file that its features were imported from."""
         if self.source:
             return self.locate(self.source.source, self.source.source_relative)
-        return next((Path(r.details["file"]) for r in self.results.values() if "file" in r.details), None)
+        return next((self.feature_path(r) for r in self.results.values() if "file" in r.details), None)
+
+    def feature_path(self, result: Result) -> Path:
+        """Where the file that `result` was imported from is or was."""
+        details = self.tiles_of(result).details
+        return self.locate(details["file"], details.get("file_relative", details["file"]))
 
     def locate(self, absolute: str, relative: str) -> Path:
         """A file that may have moved together with the workspace."""

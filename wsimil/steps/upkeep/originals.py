@@ -71,7 +71,7 @@ def _has_outlines(file: SlideFile, result: Result) -> bool:
 
 def _has_feature_file(file: SlideFile, result: Result) -> bool:
     details = file.tiles_of(result).details
-    return _is_untouched(Path(details["file"]), details["file_bytes"], details["file_mtime_ns"])
+    return _is_untouched(file.feature_path(result), details["file_bytes"], details["file_mtime_ns"])
 
 
 def _is_untouched(path: Path, size_bytes: int, mtime_ns: int) -> bool:
