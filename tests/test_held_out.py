@@ -51,6 +51,11 @@ def test_plain_marks_are_held_out(columns, expected):
         ("source", ["Leeds", "Leeds", "external"]),
         ("set", ["train", "train", "Leeds test"]),
         ("split", ["train", "train", "B"]),
+        ("stage", ["train", "val", "eval"]),
+        ("mode", ["train", "train", "inference"]),
+        ("group", ["train", "train", "test_site2"]),
+        ("group", ["training", "training", "validation cohort"]),
+        ("source", ["in-house", "in-house", "external cohort (Mayo)"]),
         ("is_train", ["1", "1", "0"]),
     ],
 )

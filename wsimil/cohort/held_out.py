@@ -19,7 +19,8 @@ _TEST = re.compile(rf"(internal|ext|final)?({_APART})+({_VALIDATION})?{_NOUN}([a
 _TRAIN = re.compile(
     rf"(train(ing)?|(train|internal)?{_VALIDATION}|dev(elopment)?|tun(e|ing)|cv|internal|discovery|derivation){_NOUN}"
 )
-_TEST_WORD = re.compile(rf"{_APART}|ext|eval(uation)?")
+_TEST_WORD = re.compile(rf"{_APART}|ext|eval(uation)?|inference")
+_TEST_COHORT = re.compile(rf"({_APART})({_VALIDATION}|cohort|(data)?set)|(?<!internal){_VALIDATION}cohort")
 _TEST_FLAG = re.compile(rf"(is|in|for)?({_APART})+({_VALIDATION})?({_NOUN}|slide|case|patient|flag)")
 _TRAIN_FLAG = re.compile(rf"(is|in|(used?)?for)train(ing)?{_NOUN}")
 _FLAGS = {
@@ -104,9 +105,13 @@ def _read_column(table: Table, column: int) -> tuple[set[str], set[str]]:
         return tests, unknown
     if may_be_split:
         return tests, unknown if tests else {value for value in values if _hints_at_test(name, value, values)}
-    if not unknown and any(name_key(value).startswith("train") for value in values):
-        return tests, set()
-    return set(), tests if len(values) > 1 else set()
+    has_train = any(name_key(value).startswith("train") for value in values)
+    doubtful = {value for value in values if _TEST_COHORT.search(name_key(value))} - tests
+    if has_train:
+        doubtful |= {value for value in unknown if _hints_at_test(name, value, values)}
+    if has_train and not unknown:
+        return tests, doubtful
+    return set(), tests | doubtful if len(values) > 1 else set()
 
 
 def _hints_at_test(name: str, value: str, values: Collection[str]) -> bool:
