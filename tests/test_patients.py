@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import import_cohort, roles, write_table
+from builders import import_cohort, roles, write_bags, write_table
 
 import wsimil
 from wsimil.cohort.choices import Choices
@@ -43,6 +43,13 @@ SHARED_IDS = {
     "class first": lambda n: f"{LABELS[n // 3 % 2]}_{n // 3:03}_{n % 3}",
     "names": lambda n: f"{chr(97 + n // 3 % 20)}{chr(97 + n // 60)}son_{n % 3}",
     "one pair": lambda n: f"B{n:03}" if n else "B001 (2)",
+    "stain first": lambda n: f"{('HE', 'PAS')[n % 2]}_{n // 2}",
+    "stain with a number": lambda n: f"kidney {('H&E', 'Ki-67', 'CD3')[n % 3]}-{n // 3:03}",
+    "stain joined": lambda n: f"{1000 + n // 2}{('HE', 'PAS')[n % 2]}",
+    "section first": lambda n: f"section{n % 2}_{n // 2}",
+    "subjects and scans": lambda n: f"S{n // 4:02}_{48000 + n}",
+    "regions": lambda n: f"img{n // 2}roi{n % 2}",
+    "one case number": lambda n: f"{('biopsy', 'resection')[n % 2]}_{1234 + n // 2}",
 }
 PLAIN_IDS = {
     "CAMELYON16": lambda n: f"{('tumor', 'normal', 'test')[n % 3]}_{n // 3:03}",
@@ -52,6 +59,12 @@ PLAIN_IDS = {
     "accessions": lambda n: f"S{10 + n % 12}-{10000 + 37 * n}",
     "centres": lambda n: f"center{n % 5}_{n // 5:03}",
     "hashes": lambda n: np.random.default_rng(n).bytes(16).hex(),
+    "one stain each": lambda n: f"{('HE', 'PAS')[n % 2]}_{1234 + n}",
+    "classes counted from 1001": lambda n: f"{('LUAD', 'LUSC')[n % 2]}_{1001 + n // 2}",
+    "many years": lambda n: f"S-{1995 + n % 30}-{n // 30:05}",
+    "short years": lambda n: f"S{n % 30:02}-{10000 + 37 * n}",
+    "scan times": lambda n: f"2021-03-{1 + n // 4:02}_09.{n % 60:02}.30",
+    "many centres": lambda n: f"center{n % 20}_{n // 20:03}",
 }
 
 
@@ -96,6 +109,10 @@ def test_ordinary_clinical_columns_raise_no_doubt():
             "stage": f"T{rng.integers(1, 5)}N{rng.integers(3)}",
             "scanned": f"2021-03-{rng.integers(10, 29)}",
             "study_id": "luad_tcga",
+            "mutation": f"G{rng.integers(12, 30)}D",
+            "lymph_node_number": rng.integers(25),
+            "pathologist_id": rng.integers(15),
+            "width": 100000 + 512 * rng.integers(30),
             "batch_id": f"B{rng.integers(10, 30)}",
         }
         | row
@@ -151,3 +168,12 @@ def test_a_patient_column_added_later_overrules_patient_slide():
     assert len(wsimil.bags(bag="patient")) == len(rows)
     write_table(rows)
     assert len(wsimil.bags(bag="patient")) == 30
+
+
+def test_predict_finds_a_new_slides_patient_in_the_models_own_table():
+    rows = import_cohort(patients=12)
+    new = write_bags("new", patients=1, seed=1, prefix="n")
+    write_table([*rows, new[0] | {"patient": "p003", "label": ""}], "clinical.csv")
+    wsimil.fit("mean", labels="clinical.csv", folds=2, settings={"epochs": 1})
+    write_table([{"slide": row["slide"], "label": "normal"} for row in new])
+    assert [row["seen"] for row in wsimil.predict("new").rows] == ["held-out", "no"]

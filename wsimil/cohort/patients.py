@@ -18,12 +18,26 @@ _PERSON_NUMBER = re.compile(
 )
 # The stem of an id ends at a separator, or at the block or level that follows its number, as in 1234A or 1234b2.
 _STEM_END = re.compile(r"[-_.,;+#(\s]+|(?<=\d)(?=(?:[a-z]{1,2}|slide|block|level|section|node)\d{0,2}(?:[-_.\s]|$))|$")
+# What tells one patient's slides apart, wherever in the id it stands: a stain, a side, a preparation or a scanner.
+_VARIANT = re.compile(
+    r"(?<![a-z])(?:h[&_-]?es?|hne|pas|ihc|ki[-_]?67|cd\d\d?|er|pr|her[-_]?2|p16|p53|pd[-_]?l1|trichrome|masson|giemsa"
+    r"|silver|jones|left|right|ffpe|frozen|aperio|hamamatsu|leica|philips|(?:section|level|roi)\d\d?(?!\d))(?![a-z])"
+)
+_CASE_NUMBER = re.compile(r"\D+(\d+)")
+_LARGEST_COUNTER_START = 200
+# Ids whose first number is a year of accession, a date, or a centre or class. Many patients share that.
+_SHARED_START = re.compile(
+    r"(?:s[a-z]?-?[0129]\d-|[a-z]{0,3}[-_ ]?(?:199|20[0-3])\d[-_. ])(?=\d{4}|[1-9]\d\d)"
+    r"|(?:199|20[0-3])\d-[01]\d-[0-3]\d[-_ t](?:[0-2]\d[-_.:](?=[0-5]\d[-_.:][0-5]\d))?"
+    r"|\D*(?:cent(?:er|re)|site|hospital|class|grade|batch|fold|cohort|scanner)[-_ ]?\d+[-_. ]"
+)
 _ID_NAME = re.compile(r".*(id|number|nr|barcode)|.*(accession|specimen|block|biopsy|sample)(no|code|name)?")
 _ID_VALUE = re.compile(r"(?=.*[a-z])(?=.*\d\d)\S+|0\d\d+|\d{6,}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[-./](\d\d?|[a-z]{3})[-./]\d{2,4}.*")
 _NOT_A_PERSON = re.compile(
     r"age|years?|months?|weeks?|days?|time|date|size|weight|height|bmi|score|count|grade|stage|percent|dose|[cmu]m"
     r"|batch|scanner|run|stain|rack|tray|fold|site|center|centre|icd"
+    r"|width|tiles|nodes?|mutation|variant|gene|pathologist|reader|rater|annotator"
 )
 _MEASUREMENT = re.compile(r"-\d+|-?\d*[.,]\d+")
 _FEWEST_NUMBERED = 4  # groups, to be patients and not classes or sets
@@ -105,7 +119,8 @@ def _suggestive_stems(slides: Sequence[str]) -> Iterator[dict[str, str]]:
     named = {slide: found[0] for slide, text in ids.items() if (found := _PERSON_NUMBER.search(text))}
     if len(set(named.values())) >= _FEWEST_NUMBERED:
         yield named
-    ends = {slide: [found.start() for found in _STEM_END.finditer(text)] for slide, text in ids.items()}
+    yield from _same_numbers(ids)
+    ends = {slide: _stem_ends(text) for slide, text in ids.items()}
     for depth in range(max(map(len, ends.values()), default=0)):
         stems = {slide: text[: ends[slide][min(depth, len(ends[slide]) - 1)]] for slide, text in ids.items()}
         if len(set(stems.values())) < _FEWEST_UNNUMBERED or _is_prefix_of_most(stems):
@@ -115,6 +130,25 @@ def _suggestive_stems(slides: Sequence[str]) -> Iterator[dict[str, str]]:
         has_sections = 2 * len(endings) <= len(stems) or len(stems) <= _USUAL_SLIDES * len(set(stems.values()))
         if has_sections and _many_small_groups(list(stems.values())):
             yield stems
+
+
+def _stem_ends(text: str) -> list[int]:
+    shared = _SHARED_START.match(text)
+    return [found.start() for found in _STEM_END.finditer(text, shared.end() if shared else 0)]
+
+
+def _same_numbers(ids: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """HE_1234 and PAS_1234 are one patient's. tumor_001 and normal_001 are not, since each class counts from 1."""
+    bare = {slide: "_".join(re.findall(r"\d+|[^\W\d_]+", _VARIANT.sub("_", text))) for slide, text in ids.items()}
+    bare = {slide: text for slide, text in bare.items() if re.search(r"\d", text)}
+    if any(map(_VARIANT.search, ids.values())) and _many_small_groups(list(bare.values())):
+        yield bare
+    numbers = {slide: found[1] for slide, text in ids.items() if (found := _CASE_NUMBER.fullmatch(text))}
+    first = min(map(int, numbers.values()), default=0)
+    is_counter = first < _LARGEST_COUNTER_START or first % 100 <= 1
+    repeated = sum(len(slides) for slides in _members(numbers) if len(slides) > 1)
+    if not is_counter and 2 * repeated > len(numbers) and _many_small_groups(list(numbers.values())):
+        yield numbers
 
 
 def _is_prefix_of_most(stems: Mapping[str, str]) -> bool:

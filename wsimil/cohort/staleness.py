@@ -120,7 +120,7 @@ def _untouched(file: SlideFile, recipe: Recipe, stored: Stamp | None) -> Untouch
         return None
     if recipe.tiles.imported:
         known = (tiles.details["file_bytes"], tiles.details["file_mtime_ns"])
-        return Untouched(stored=stored, origin=tiles.details["file"], origin_stamp=known)
+        return Untouched(stored=stored, origin=str(file.feature_path(tiles)), origin_stamp=known)
     assert file.source
     known = (file.source.source_bytes, file.source.source_mtime_ns)
     return Untouched(stored=stored, origin=os.path.abspath(file.origin() or ""), origin_stamp=known)  # noqa: PTH100
@@ -153,6 +153,16 @@ def check_staleness(folder: Path, recipe: Recipe) -> Staleness:
     else:
         _check_unrecorded_table(folder, files, recipe, staleness)
     return staleness
+
+
+def own_tables(folder: Path, recipe: Recipe) -> list[Path]:
+    """The tables that the model in `folder` was fitted on, as far as they can still be found."""
+    if not (folder / FILE_NAME).exists():
+        return []
+    inputs = ModelInputs.load(folder / FILE_NAME)
+    workspace = _home(folder, recipe, inputs) or Workspace(Path(inputs.workspace))
+    paths = (place.find(workspace.root) for place in (inputs.tables.get("labels"), inputs.animals) if place)
+    return [path for path in paths if path]
 
 
 def _home(folder: Path, recipe: Recipe, inputs: ModelInputs | None) -> Workspace | None:

@@ -14,7 +14,7 @@ from wsimil.cohort.copies import content_ids
 from wsimil.cohort.exposure import Exposure
 from wsimil.cohort.labels import read_patients
 from wsimil.cohort.split import identities, person
-from wsimil.cohort.staleness import check_staleness
+from wsimil.cohort.staleness import check_staleness, own_tables
 from wsimil.errors import SlideError, TableError, UsageError, some
 from wsimil.machine import cores
 from wsimil.models.device import pick_device
@@ -95,7 +95,7 @@ def predict(
     folder = find_model(model, workspace)
     once("introduction", lambda: _introduce(folder))
     judge = once("judge", lambda: Judge(folder, workspace, slide_mpp, device, workers, segmenter, annotations, masks))
-    patients = known_patients(judge.recipe, labels)
+    patients = known_patients(folder, judge.recipe, labels)
     if judge.recipe.bag == "patient" and not labels:
         log.warning("This model reads patients' slides together; pass --labels with a patient column to group them")
     result = Predictions(failed=judge.failed)
@@ -131,18 +131,25 @@ def _introduce(folder: Path) -> None:
             log.warning("%s: %s", name, note)
 
 
-def known_patients(recipe: Recipe, labels: PathLike | None) -> dict[str, str]:
+def known_patients(folder: Path, recipe: Recipe, labels: PathLike | None) -> dict[str, str]:
     """Each slide's patient. The model's own patient column is read, if the table has that."""
-    return read_patients(Path(labels), recipe.patient_column) if labels else nearby_patients(recipe)
+    return read_patients(Path(labels), recipe.patient_column) if labels else _nearby_patients(folder, recipe)
 
 
-def nearby_patients(recipe: Recipe) -> dict[str, str]:
-    """What labels.csv says of slides that the model does not know. A known id may be on a new slide by chance."""
-    try:
-        patients = read_patients(Path("labels.csv"), recipe.patient_column) if Path("labels.csv").exists() else {}
-    except TableError as error:
-        log.warning("Patients are not recognised, because %s", error)
-        return {}
+def _nearby_patients(folder: Path, recipe: Recipe) -> dict[str, str]:
+    """What labels.csv, or else the model's own table, says of slides that the model does not know.
+
+    A known id may be on a new slide by chance.
+    """
+    tables = {path.resolve(): path for path in (*own_tables(folder, recipe), Path("labels.csv")) if path.exists()}
+    patients: dict[str, str] = {}
+    for table in tables.values():
+        try:
+            listed = read_patients(table, recipe.patient_column)
+        except TableError as error:
+            log.warning("Patients are not recognised, because %s", error)
+            continue
+        patients |= {slide: patient for slide, patient in listed.items() if patient != slide or slide not in patients}
     known = {seen.slide for seen in recipe.slides} if recipe.bag != "patient" else set()
     return {slide: patient for slide, patient in patients.items() if slide not in known}
 

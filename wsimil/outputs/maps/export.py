@@ -203,5 +203,5 @@ class _Request:
 
         options = (self.slide_mpp, self.device, self.workers, self.segmenter, self.annotations, self.masks)
         judge = Judge(mapper.folder, mapper.workspace, *options)
-        patients = known_patients(judge.recipe, self.labels)
+        patients = known_patients(mapper.folder, judge.recipe, self.labels)
         yield from mapper.judged(judge, gather_inputs(paths, judge.recipe), patients, tally)

@@ -97,7 +97,7 @@ class Mapper:
         return maps[0]
 
     def _stored(self, slide: str, tally: Tally) -> Iterator[SlideMap]:
-        from wsimil.steps.predict import Judge, nearby_patients  # the cohort has no use for the encoders
+        from wsimil.steps.predict import Judge, known_patients  # the cohort has no use for the encoders
 
         if not (file := self.workspace.slide_file(slide)).results:
             raise SlideError(f"{self.workspace.root} has no slide {slide}", "see wsimil ls")
@@ -106,7 +106,7 @@ class Mapper:
                 f"{slide} lacks the embeddings that {self.folder.name} reads", "wsimil export heatmaps makes them"
             )
         judge = Judge(self.folder, self.workspace, None, self._device, None)
-        return self.judged(judge, [(file.path, None)], nearby_patients(self.recipe), tally)
+        return self.judged(judge, [(file.path, None)], known_patients(self.folder, self.recipe, None), tally)
 
     @cached_property
     def _predictions(self) -> dict[str, Row]:

@@ -39,12 +39,13 @@ def _of_predict(slides: Paths | None, options: Options) -> Owned:
     from wsimil.steps.predict import known_patients
     from wsimil.steps.replay import gather_inputs
 
-    recipe = Recipe.load(find_model(options["model"], Workspace.at(options["store"])) / "recipe.json")
+    folder = find_model(options["model"], Workspace.at(options["store"]))
+    recipe = Recipe.load(folder / "recipe.json")
     paths = list(as_paths(slides or []))
     owned = [(slide_id(path.name), path) for path, _ in gather_inputs(paths, recipe)] if paths else []
     if recipe.bag != "patient":
         return owned
-    patients = known_patients(recipe, options["labels"])
+    patients = known_patients(folder, recipe, options["labels"])
     return [(person(slide, patients.get(slide, slide)), path) for slide, path in owned]
 
 
