@@ -59,5 +59,6 @@ def stretched(mask: Pixels, shape: tuple[int, ...]) -> Pixels:
 
 def seeded(mask: NDArray[np.bool_], seeds: NDArray[np.bool_], least: float) -> NDArray[np.bool_]:
     """The connected parts of `mask` that hold at least `least` pixels of `seeds`."""
-    count, parts = cv2.connectedComponents(mask.view(np.uint8))
+    count, labels = cv2.connectedComponents(mask.view(np.uint8))
+    parts = np.asarray(labels, np.int32)
     return mask & (np.bincount(parts[seeds], minlength=count) >= least)[parts]

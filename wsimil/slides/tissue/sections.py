@@ -40,7 +40,7 @@ def find_sections(balanced: Balanced, clean: Pixels, mpp: float) -> NDArray[np.b
     stained = closed(balanced.stained() & clean, GAP_UM, mpp)
     solid = above(shrunk(stained, step), 127)
     # The edge of solid tissue rings under JPEG compression, which looks like specks.
-    apart = ~cv2.dilate(opened(solid, AREA_UM, coarse_mpp), window(AREA_UM, coarse_mpp))
+    apart: Pixels = cv2.bitwise_not(cv2.dilate(opened(solid, AREA_UM, coarse_mpp), window(AREA_UM, coarse_mpp)))
     textured = opened(filled(solid | above(detail, DETAIL_COVER), HOLE_UM, coarse_mpp), AREA_UM, coarse_mpp)
     textured &= apart | cv2.erode(textured, np.ones((3, 3), np.uint8))  # where there is stain, it gives the edge
     sparse = _fat(membranes & apart, solid, coarse_mpp) | _loose_cells(cells & apart, coarse_mpp)
