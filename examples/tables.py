@@ -59,6 +59,10 @@ class Study:
         options = {"recipe": self.args.recipe, **common, **self.shared, **options}
         return wsimil.fit(architecture, name=name, settings=settings, **options)
 
+    def network(self, name, settings=None, **options):
+        """NcIEMIL without the scorer's own prediction, which reads every tile and would hide an ablation."""
+        return self.fit("ncie", name, {"scorer_weight": 0, **(settings or {})}, **options)
+
     def comparison(self):
         self.embed(self.args.encoder)
         self.select()
@@ -72,18 +76,19 @@ class Study:
 
     def ablations(self):
         rows = {"ncie": self.fit("ncie")}
-        rows["no channel attention"] = self.fit("ncie", "ncie-no-channel", {"channel_attention": False})
         if self.args.recipe == "default":
-            rows["no guidance"] = self.fit("ncie", "ncie-unguided", {"guided": False})
+            rows["network alone"] = self.network("ncie-network")
+            rows["no guidance"] = self.network("ncie-unguided", {"guided": False})
+        rows["no channel attention"] = self.network("ncie-no-channel", {"channel_attention": False})
         for number, encoder in enumerate(self.args.other):
             self.embed(encoder)
-            rows[f"features of {encoder}"] = self.fit("ncie", f"ncie-other{number}", features=encoder)
+            rows[f"features of {encoder}"] = self.network(f"ncie-other{number}", features=encoder)
         for strategy in ("top", "random"):
             self.select(strategy=strategy)
-            rows[f"{strategy} 2K"] = self.fit("ncie", f"ncie-{strategy}")
+            rows[f"{strategy} 2K"] = self.network(f"ncie-{strategy}")
         for k in self.args.other_k:
             self.select(k=k)
-            rows[f"K = {k}"] = self.fit("ncie", f"ncie-k{k}")
+            rows[f"K = {k}"] = self.network(f"ncie-k{k}")
         return rows | (self.finetuned() if self.args.finetune else {})
 
     def finetuned(self):
