@@ -177,3 +177,22 @@ def test_predict_finds_a_new_slides_patient_in_the_models_own_table():
     wsimil.fit("mean", labels="clinical.csv", folds=2, settings={"epochs": 1})
     write_table([{"slide": row["slide"], "label": "normal"} for row in new])
     assert [row["seen"] for row in wsimil.predict("new").rows] == ["held-out", "no"]
+
+
+def test_an_external_cohort_is_asked_for_its_patients_where_its_ids_suggest_shared_ones():
+    import_cohort(patients=12)
+    wsimil.fit("mean", folds=2, settings={"epochs": 1})
+    rows = write_bags("external", patients=8, seed=1, prefix="e")
+
+    def evaluate(slides, **options):
+        write_table([{"slide": slide, "label": LABELS[n % 2]} for n, slide in enumerate(slides)], "external.csv")
+        return wsimil.evaluate(labels="external.csv", slides="external", **options).metrics
+
+    with pytest.raises(LeakError, match=r"e000\.0, e000\.1 look like one patient's slides"):
+        evaluate([row["slide"] for row in rows])
+    first_sections = [row["slide"] for row in rows if row["slide"].endswith(".0")]
+    assert evaluate(first_sections)
+    Path("external/e000.1.npy").rename("external/p002.7.npy")
+    with pytest.raises(LeakError, match=r"p002\.7 looks like a slide of the same patient as p002\.0"):
+        evaluate([*first_sections, "p002.7"])
+    assert evaluate([*first_sections, "p002.7"], patient="slide")

@@ -83,6 +83,20 @@ def refuse_doubtful_patients(labels: Labels, groups: Sequence[Group]) -> None:
             )
 
 
+def refuse_ids_like_trained(labels: Labels, rows: Iterable[LabelRow], trained: Collection[str]) -> None:
+    """Stop if the id of an external slide of an unknown patient ties it to one of the `trained` slides."""
+    external = [row.slide for row in rows if is_unknown(row) or _is_filler(row, labels)]
+    side = dict.fromkeys(trained, "trained") | dict.fromkeys(external, "external")
+    for keys in _suggestive_stems(list(side) if external else []):
+        if tied := _tied(keys, side):
+            example = {side[slide]: slide for slide in reversed(tied)}
+            raise LeakError(
+                f"{labels.path} names no patients, and {example['external']} looks like a slide of the same patient "
+                f"as {example['trained']}, which trained the model",
+                "add a patient column and leave out the model's patients, or pass --patient slide if all are new",
+            )
+
+
 def _is_filler(row: LabelRow, labels: Labels) -> bool:
     """A patient column that repeats the slide id, as tables made for CLAM often have, is open to the same doubt."""
     inferred = labels.columns is not None and not labels.columns.patient_is_stated

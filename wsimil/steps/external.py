@@ -12,7 +12,7 @@ from wsimil.cohort.events import with_follow_up
 from wsimil.cohort.labelling import OUTLINE_TARGET, outline_labels, with_animals
 from wsimil.cohort.labels import LabelRow, Labels, read_label_table, read_labels
 from wsimil.cohort.outcomes import read_values, value_text
-from wsimil.cohort.patients import patient_notes
+from wsimil.cohort.patients import patient_notes, refuse_doubtful_patients, refuse_ids_like_trained
 from wsimil.cohort.points import read_points
 from wsimil.cohort.predictions import Prediction
 from wsimil.cohort.split import group_rows, identities
@@ -71,9 +71,10 @@ class External:
         inputs = self._inputs(table, recipe, workspace)
         present = [rows[slide_id(path.name)] for path, _ in inputs]
         _refuse(folder, [r.slide for r in present if judge.exposure.shaped_folds(identities(r.slide, r.patient, ()))])
-        groups = {
-            row.slide: group for group in group_rows(present, {r.slide: () for r in present}) for row in group.rows
-        }
+        patients = group_rows(present, {row.slide: () for row in present})
+        refuse_doubtful_patients(table, patients)
+        refuse_ids_like_trained(table, present, [seen.slide for seen in recipe.slides if seen.split != "test"])
+        groups = {row.slide: group for group in patients for row in group.rows}
         if recipe.bag == "patient" and (
             torn := {g.name for g in groups.values() if len({r.label for r in g.rows}) > 1}
         ):
