@@ -125,6 +125,7 @@ class TrainSpec(LoopSpec):
     shift: NonNegativeFloat = 0.5  # deviation of the random offset that each bag gets in training
     # By default 0.5, but 0 where a class is normal, because the one tile that shows a lesion must stay.
     tile_dropout: float | None = Field(None, ge=0, lt=1)
+    min_steps: NonNegativeInt = 0  # in an epoch; a small cohort gets smaller batches to reach it
     min_tiles: NonNegativeInt = 0  # that tile dropout leaves of a bag
     early_stopping: bool = True  # without it, the validation bags are trained on too, and the last epoch is kept
     # The weight of the scorer's own prediction in the model's logits. "auto" goes by where each fold finds the label.
@@ -132,7 +133,7 @@ class TrainSpec(LoopSpec):
 
     def keyed(self) -> dict[str, Any]:
         """What a model records and is keyed by. Optional steps that are off do not enter it."""
-        optional = {"min_tiles", "early_stopping", "scorer_weight"}
+        optional = {"min_steps", "min_tiles", "early_stopping", "scorer_weight"}
         return self.model_dump(exclude=optional) | self.model_dump(include=optional, exclude_defaults=True)
 
 

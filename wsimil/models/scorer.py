@@ -38,7 +38,7 @@ class Scorer(nn.Module):
 
     def state(self) -> dict[str, Tensor]:
         """What is stored of it."""
-        state = {"weight": self.weight, "bias": self.bias}
+        state: dict[str, Tensor] = {"weight": self.weight, "bias": self.bias}
         if self.diffuse:
             state["diffuse"] = torch.tensor(True)
         return state

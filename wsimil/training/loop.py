@@ -120,9 +120,10 @@ class _Learner:
         spec, order = self._spec, epoch_order(self._labels, self._spec).tolist()
         self._model.train()
         total = self._gradients.total.zero_()
-        for start in range(0, len(order), spec.batch_size):
+        batch_size = min(spec.batch_size, math.ceil(len(order) / max(1, spec.min_steps)))
+        for start in range(0, len(order), batch_size):
             set_learning_rate(self._optimizer, spec, (number + start / len(order)) / spec.epochs)
-            self._step(order[start : start + spec.batch_size])
+            self._step(order[start : start + batch_size])
         return total.item() / len(order)
 
     def _sample(self, row: int) -> Tiles:

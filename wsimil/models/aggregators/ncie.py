@@ -103,6 +103,7 @@ class NcIEMIL(Aggregator):
         "head_scale": 0.01,
         "lr": 4e-4,
         "batch_size": 32,
+        "min_steps": 8,
         "epochs": 20,
         "tile_dropout": 0.9,
         "min_tiles": 16,
@@ -142,8 +143,8 @@ class NcIEMIL(Aggregator):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, shape.classes)
         with torch.no_grad():
-            self.head.weight *= head_scale
-            self.head.bias *= head_scale
+            self.head.weight.mul_(head_scale)
+            self.head.bias.mul_(head_scale)
         self.guide = Guide(width, heads) if guided and shape.has_normal else None
 
     def adapt(self, lesion_share: float) -> None:

@@ -76,7 +76,11 @@ def resolve_settings(
     """Split a recipe and a user's `overrides` into training settings and every one of the aggregator's options."""
     aggregator = AGGREGATORS[name]
     tuned = aggregator.tuned | (_STRUCTURES if structures else {})
-    implied = {"early_stopping": True} if _STOPPING & set(overrides) else {}
+    implied: dict[str, Any] = {}
+    if _STOPPING & set(overrides):
+        implied["early_stopping"] = True
+    if "batch_size" in overrides:
+        implied["min_steps"] = 0
     values = {**(_PAPER | aggregator.paper if paper else tuned), **implied, **overrides}
     fields: dict[str, Any] = {
         option.name: (option.annotation, option.default)
