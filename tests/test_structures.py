@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from builders import ellipse, run, stored, versions, write_outlines
+from builders import ellipse, make_slide, run, stored, versions, write_outlines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -132,7 +132,7 @@ def test_ordinary_images_are_slides_with_a_given_resolution(suffix):
 
 
 def test_previews_beside_slides_are_passed_over():
-    write_slide(Path("slides/a.svs"), gradient(), Scanner())
+    make_slide("slides/a.svs")
     Image.fromarray(gradient()).save("slides/a.jpg")
     assert [path.name for path in wsimil.tile("slides").done] == ["a.h5"]
     Path("slides/a.svs").unlink()
@@ -232,7 +232,7 @@ def test_new_classes_keep_the_features_and_new_outlines_drop_them(drawn_slide, e
 
 
 def test_tissue_tiles_are_not_embedded_in_place_of_newer_structures(drawn_slide, encoder):
-    wsimil.tile("slides", slide_mpp=0.5)
+    wsimil.tile("slides", slide_mpp=0.5, detector=1)  # to version 2, a smooth gradient is not tissue
     wsimil.segment(annotations="outlines")
     assert "segmented since it was tiled" in str(wsimil.embed(encoder=encoder).failed["a"])
     wsimil.tile("slides")

@@ -271,7 +271,7 @@ class Tiler:
         thumbnail = self.workspace.save_thumbnail(file.slide, picture)
         if not len(coords):
             problem = f"{supplied.name} covers no tile" if supplied else f"no tissue was found in {path.name}"
-            if not supplied and not clean.all():
+            if not supplied and (detection.ink_share or not clean.all()):
                 raise SlideError(f"every tile of {path.name} has pen ink", f"look at {thumbnail}, or pass --masks")
             raise SlideError(problem, f"look at {thumbnail}, or lower --min-tissue")
         self.workspace.clear_failure(file.slide, "embed")  # it was of other tiles

@@ -65,9 +65,11 @@ def _prefers_lesions(lesions: Heads, diffuse: Heads, bags: TrainingBags, typical
 
     Where both heads all but separate the classes, the lesion head is kept, because its tile scores are sharper.
     """
-    perfect = evidence(100 * F.one_hot(bags.labels, bags.classes).float()[None], bags.labels).item()
-    margin = _NEARLY_PERFECT_MARGIN if lesions.evidence > _NEARLY_PERFECT * perfect else _MARGIN
-    return lesions.evidence + math.log(typical_size / _EVEN_ODDS_TILES) > margin * diffuse.evidence
+    perfect = calibrated_evidence(4 * F.one_hot(bags.labels, bags.classes).float()[None], bags.labels).item()
+    prior = math.log(typical_size / _EVEN_ODDS_TILES)
+    if lesions.evidence > _NEARLY_PERFECT * perfect:
+        return lesions.evidence + max(0, prior) > _NEARLY_PERFECT_MARGIN * diffuse.evidence
+    return lesions.evidence + prior > _MARGIN * diffuse.evidence
 
 
 def mean_heads(bags: TrainingBags, means: Tensor) -> Heads:
