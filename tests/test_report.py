@@ -40,7 +40,7 @@ def test_it_shows_the_results_offline_and_keeps_users_text_as_text(embedded, pag
     assert "too small to calibrate" in page.inner_text("#caveats") and "max\tAUC" in page.inner_text(".comparisons")
     wrong = sum(row["label"] != row["prediction"] for row in wsimil.export_predictions("abmil"))
     assert page.locator("#mistakes tr").count() == 1 + wrong and page.locator(".maps img").count() == min(6, wrong) > 0
-    assert page.locator("#shortcuts tr").count() == 5
+    assert page.locator("#shortcuts tr").count() == 7
 
 
 def test_a_structure_model_brings_its_sizes_and_its_study(tubules, page):  # noqa: F811
