@@ -10,6 +10,7 @@ from builders import stored
 
 import wsimil
 from wsimil.models.encoder import load_encoder
+from wsimil.models.weights import load_weights
 
 
 @pytest.fixture
@@ -46,6 +47,12 @@ def test_the_model_alone_predicts_the_recorded_values_from_pixels(recorded):
     (row,), (expected,) = wsimil.predict("synthetic-new.svs", model="alone", device="cpu").rows, recorded["new"]
     assert row["prediction"] == expected["prediction"]
     assert row["p_tumor"] == pytest.approx(expected["p_tumor"], abs=0.02)  # some processors embed in 16 bits
+
+
+def test_a_scorer_that_was_not_cross_fitted_is_not_blended_into_a_new_model(recorded):
+    folder = wsimil.fit("ncie", name="new", settings={"epochs": 1}, device="cpu")
+    parts = {name.partition(".")[0] for name in load_weights(folder / "seed0-fold0.safetensors")}
+    assert parts == {"classifier", "scorer"}
 
 
 def test_the_store_and_its_selection_serve_a_new_model(recorded):

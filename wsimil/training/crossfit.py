@@ -98,6 +98,11 @@ class Heads(NamedTuple):
         return final.state() | {"inner_weight": self.weight[:-1], "inner_bias": self.bias[:-1]}
 
 
+def is_cross_fitted(state: State) -> bool:
+    """Whether a stored scorer has inner heads."""
+    return "inner_weight" in state
+
+
 class FoldScorers:
     """One fold's stored scorers. A patient that it learned from is scored by the one that did not see them."""
 
@@ -105,7 +110,7 @@ class FoldScorers:
         self._final = Scorer.from_state(state, cohort.ranks_upwards).to(device)
         inner = zip(state.get("inner_weight", ()), state.get("inner_bias", ()), strict=True)
         self._inner = [Scorer(weight, bias, cohort.ranks_upwards).to(device) for weight, bias in inner]
-        self._held_out = inner_folds(cohort, fold, seed) if self._inner else {}
+        self._held_out = inner_folds(cohort, fold, seed) if is_cross_fitted(state) else {}
 
     def of_group(self, group: str) -> Scorer:
         return self._inner[self._held_out[group]] if group in self._held_out else self._final

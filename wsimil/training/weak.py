@@ -32,10 +32,14 @@ from wsimil.training.standardize import floored
 VERSION = 2
 _MEAN_PENALTIES = (0.004, 0.013, 0.04, 0.13, 0.4)  # times the feature width, over the number of bags
 _MEAN_ITERATIONS = 60
-_MARGIN = 1.5  # times the mean's evidence, which the lesion head must exceed
-_NEARLY_PERFECT = 0.65  # of the evidence of a perfect model
-_NEARLY_PERFECT_MARGIN = 0.8
 _EVEN_ODDS_TILES = 500  # in larger bags a mean is likely to hide a lesion, and in smaller ones to show it
+_SMALL_BAG_PRIOR = 3.0  # how much more a small bag counts against lesions than a large one counts for them
+# Shares of a perfect model's evidence that the lesion head may reach, and how many times the mean's it then needs.
+_WEAK = 0.25
+_WEAK_MARGIN = 3.0
+_MARGIN = 1.5
+_NEARLY_PERFECT = 0.65
+_NEARLY_PERFECT_MARGIN = 0.8
 
 
 def train_heads(source: BagSource, cohort: Cohort, folds: Sequence[int], seed: int) -> Iterator[Heads]:
@@ -69,7 +73,8 @@ def _prefers_lesions(lesions: Heads, diffuse: Heads, bags: TrainingBags, typical
     prior = math.log(typical_size / _EVEN_ODDS_TILES)
     if lesions.evidence > _NEARLY_PERFECT * perfect:
         return lesions.evidence + max(0, prior) > _NEARLY_PERFECT_MARGIN * diffuse.evidence
-    return lesions.evidence + prior > _MARGIN * diffuse.evidence
+    margin = _WEAK_MARGIN if lesions.evidence < _WEAK * perfect else _MARGIN
+    return lesions.evidence + min(prior, _SMALL_BAG_PRIOR * prior) > margin * diffuse.evidence
 
 
 def mean_heads(bags: TrainingBags, means: Tensor) -> Heads:

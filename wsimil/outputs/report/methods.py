@@ -105,12 +105,15 @@ def _model(recipe: Recipe) -> Iterator[str]:
         weighted = ", with classes weighing equally" * (training["balance"] != "none")
         stops_early = training.get("early_stopping", True)
         length = f"up to {training['epochs']}" if stops_early else training["epochs"]
+        batch = f"up to {training['batch_size']}" if training.get("min_steps") else training["batch_size"]
         yield (
             f"It was trained with {_OPTIMIZERS[training['optimizer']]} ({rate}, "
             f"weight decay {training['weight_decay']:g}, "
-            f"batches of {training['batch_size']}) for {length} epochs{weighted}."
+            f"batches of {batch}) for {length} epochs{weighted}."
         )
         extras = ["features standardised on the training fold"] * training.get("standardize", False)
+        if training.get("tile_dropout"):
+            extras.append("a random subset of each bag's tiles in every step")
         extras += [f"label smoothing of {training['smoothing']:g}"] * bool(training["smoothing"] and not recipe.numeric)
         extras += [f"an epoch chosen by validation {training['monitor'].replace('_', ' ')}"] * (
             stops_early and training["monitor"] != "last"

@@ -12,14 +12,14 @@ from wsimil.cohort.cohort import Cohort
 from wsimil.cohort.dealers import TRAIN, VALIDATION
 from wsimil.cohort.forming import form_cohort
 from wsimil.cohort.roster import choose_features, choose_views, encoder_name
-from wsimil.cohort.selection import Selection, select_rows
+from wsimil.cohort.selection import Selection, scorer_path, select_rows
 from wsimil.errors import UsageError, some
 from wsimil.models.aggregators.base import Shape
 from wsimil.models.aggregators.registry import AGGREGATORS, resolve_settings
 from wsimil.models.blend import Blend
 from wsimil.models.classifier import Classifier
 from wsimil.models.scorer import Scorer
-from wsimil.models.weights import State, nest
+from wsimil.models.weights import State, load_weights, nest
 from wsimil.progress import log, meter
 from wsimil.specs import PoolSpec
 from wsimil.steps.fitting.plan import Plan, Request
@@ -30,6 +30,7 @@ from wsimil.store.model_folder import Member
 from wsimil.store.rows import defined
 from wsimil.store.slide_file import SlideFile
 from wsimil.training.blending import lesion_blend, mean_blend
+from wsimil.training.crossfit import is_cross_fitted
 from wsimil.training.feed import BagSource, Tiles, read_selected, structure_rows
 from wsimil.training.goals import Examples, Goal
 from wsimil.training.loop import seeded, train
@@ -250,11 +251,15 @@ class AggregatorPlan(Plan):
             history = train(model, source, training, validation, spec, progress, keep_best=lesions)
         return model, [figures | {"lr": rate} for figures in history]
 
-    def _blend(self, fold: int, selection: Selection, scorer: Scorer) -> Blend:
+    def _blend(self, fold: int, selection: Selection, scorer: Scorer) -> Blend | None:
         weight = self._spec.scorer_weight
+        if weight == 0:
+            return None
         if not self._finds_lesions(scorer):
             return mean_blend(_DIFFUSE_WEIGHT if weight == "auto" else weight)
         if weight == "auto":
+            if not is_cross_fitted(load_weights(scorer_path(self.cohort, selection.scorers, fold))):
+                return None  # nothing has shown that this scorer's best tile predicts new slides
             weight = _LESION_WEIGHT if self._features[fold] == selection.scored[fold] else _OTHER_FEATURES_WEIGHT
         known = Goal(self.cohort, fold).examples(TRAIN, VALIDATION)
         scores = (torch.from_numpy(self._scores(fold, index, selection)) for index in known.members)
@@ -276,8 +281,9 @@ class AggregatorPlan(Plan):
         state = nest("classifier", model.state_dict()) | _units(self.cohort, fold)
         if selection and scorer:
             state |= nest("scorer", scorer.state())
-            if self._spec.scorer_weight != 0:
-                state |= nest("blend", self._blend(fold, selection, scorer).state_dict())
+            blend = self._blend(fold, selection, scorer)
+            if blend:
+                state |= nest("blend", blend.state_dict())
         scored = selection.scored[fold] if selection else None
         return Member(
             seed=seed, fold=fold, features=self._features[fold], scored=scored, history=defined(history)
